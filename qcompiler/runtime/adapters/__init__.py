@@ -1,0 +1,1 @@
+"""The runtimes that results are verified on besides ONNX Runtime, one to a file."""
