@@ -23,7 +23,13 @@ class RefuseOps(Pass):
                 f"the model has opset {program.opset}, and target '{name}' loads {most} at most. "
                 f"Export it at opset {most}."
             )
-        refused = {each.node for each in refusals(program, context.matcher)}
+        refused = {each.node: each for each in refusals(program, context.matcher)}
+        floats = [each for each in refused.values() if each.rule == "needs_float"]
+        if floats and len(floats) == len(refused):
+            raise ModelError(
+                f"target '{name}' cannot run {listing([each.node for each in floats])}: {floats[0].message}. "
+                "Export the model with fixed sizes and no mask, or choose a target that has floats."
+            )
         by_op = defaultdict(list)
         for node in program.nodes():
             if node.name in refused:

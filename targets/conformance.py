@@ -5,7 +5,7 @@ An op in float is no violation where the runtime has a float fallback. The rules
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,7 +16,7 @@ from qcompiler.ir.exact import exact_nodes
 from qcompiler.ir.layers import LINEAR, Layer, slot_seen, weight_axes, weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
-from qcompiler.ir.program import Node, Program, Tensor, is_constant, kind
+from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind
 from qcompiler.ir.quantizer import Quantizer
 from qcompiler.targets.format_rules import misfit, width
 from qcompiler.targets.matching import Kernel, Matcher
@@ -86,13 +86,15 @@ def violations(program: Program, target: Target, opset: int) -> list[Violation]:
 def refusals(program: Program, matcher: Matcher) -> Iterator[Violation]:
     """The nodes that the target cannot run, however they are quantized."""
     runtime = matcher.target.runtime
-    exempt: Collection[str] = () if runtime.float_fallback else exact_nodes(program)
+    exact = {} if runtime.float_fallback else exact_nodes(program)
     for node in program.nodes():
-        needs_set = not runtime.float_fallback and node.name not in exempt
+        needs_set = not runtime.float_fallback and node.name not in exact
         if kind(node) in runtime.refused_ops:
             yield Violation(node.name, "refused_op", f"the target cannot run {kind(node)}")
         elif needs_set and kind(node) not in ("Identity", *ops.QUANTIZERS) and not matcher.sets_of(node):
             yield Violation(node.name, "unsupported_op", f"this {kind(node)} is in no set, and nothing runs in float")
+        elif runtime.integers_only and node.name in exact and any(map(is_float, node.outputs)):
+            yield Violation(node.name, "needs_float", f"{exact[node.name]}, which takes floats, and there are none")
 
 
 def _whole_model(subject: Subject, opset: int) -> Iterator[Violation]:

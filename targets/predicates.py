@@ -37,6 +37,13 @@ def _input_gain(node: Node) -> bool:
     return kind(node) == "Mul" and producer(node.inputs[0]) is None and 1 < (scalar(node, 1) or 0) < 2
 
 
+def _whole_input(node: Node) -> bool:
+    """A pool whose one window is all of its input."""
+    shape, attrs = node.inputs[0].shape, node.attrs
+    padded = any(attrs.get("pads", ())) or attrs.get("auto_pad", "").startswith("SAME")
+    return shape is not None and not padded and list(shape[2:]) == attrs.get("kernel_shape")
+
+
 PREDICATES: dict[str, Callable[[Node], bool]] = {
     "depthwise": _depthwise,
     "weighted": lambda node: bool(weight_indices(node)),
@@ -44,6 +51,7 @@ PREDICATES: dict[str, Callable[[Node], bool]] = {
     "relu6": lambda node: ops.bounds(node) == (0, 6),
     "keeps_zero": _keeps_zero,
     "zero_padding": lambda node: kind(node) == "Pad" and ops.pads_with_zero(node),
+    "whole_input": _whole_input,
     "input_gain": _input_gain,
     "shift": _shift,
     "shifted_padding": _shifted_padding,

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 Width = Annotated[int, Field(ge=2, le=16)]
 Name = Annotated[str, Word]
 Method = Literal["uniform", "symmetric", "power_of_two"]
+Engine = Literal["onnxruntime", "litert", "litert_micro", "openvino", "qnn", "other"]
 
 
 @functools.cache
@@ -178,8 +179,8 @@ class Fusion(Document):
 class Runtime(Document):
     """What holds for the whole model."""
 
-    engine: Annotated[Literal["onnxruntime", "other"], Word] = "other"
-    """`onnxruntime` results are verified and timed in an optimized session, others with exact arithmetic."""
+    engine: Annotated[Engine, Word] = "other"
+    """The runtime that results are verified on, where it is installed. `other` has exact arithmetic only."""
     wide_sums: bool = False
     """The CPU must add uint8 × int8 products without clipping (VNNI, AMX, Arm). Elsewhere, verification emulates it."""
     min_opset: int = Field(default=13, ge=13)
@@ -192,6 +193,8 @@ class Runtime(Document):
     """Inputs may have free dimensions. Otherwise they are fixed from the data, with a batch of one."""
     float_fallback: bool = True
     """Any op may run in float. Otherwise each must be in a set, and be quantized as its set says."""
+    integers_only: bool = False
+    """With no float fallback, not even shape arithmetic and attention masks may compute with floats."""
     quantizes_float_layers: bool = False
     """It quantizes by itself a float layer that stands between quantized tensors, unless kept from it."""
 
@@ -199,6 +202,8 @@ class Runtime(Document):
     def _consistent(self) -> Self:
         if self.max_opset is not None and self.max_opset < self.min_opset:
             raise ValueError("max_opset is under min_opset")
+        if self.integers_only and self.float_fallback:
+            raise ValueError("integers_only needs float_fallback = false")
         return self
 
 

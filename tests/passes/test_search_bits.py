@@ -131,7 +131,7 @@ def test_a_budget_that_cannot_be_met_says_what_can():
     with pytest.raises(qc.RequirementError, match=r"weights=500B cannot.*768 bytes for weights, where 500 bytes"):
         compiled(branches(), budget=qc.Budget(weights="500B"))
     with pytest.raises(qc.RequirementError, match="least within reach is 8 bits"):
-        compiled(branches(), target="litert", budget="weights=4bits")
+        compiled(branches(), target="qnnpack", budget="weights=4bits")
     with pytest.raises(qc.RequirementError, match="whole byte"):
         compiled(residual(), activation_bits=(4, 8), budget="activations=60%")
 

@@ -8,8 +8,22 @@ import qcompiler as qc
 from tests.graphs import model, op_types, run, samples, sqnr
 from tests.targets.networks import NETWORKS, File, attention, branches, compiled, gated, joined, residual
 
-TARGETS = ["imx500", "litert", "openvino", "ort-cpu", "ort-vnni", "pot", "qnn-htp", "qnnpack", "tensorrt"]
-NO_FLOAT = ["imx500", "pot"]
+TARGETS = [
+    "imx500",
+    "litert",
+    "litert-micro",
+    "openvino",
+    "ort-cpu",
+    "ort-vnni",
+    "pot",
+    "qnn-htp",
+    "qnnpack",
+    "tensorrt",
+]
+POWERS_OF_TWO = ["imx500", "pot"]
+NO_FLOAT = [*POWERS_OF_TWO, "litert-micro"]
+REFUSED = {"litert-micro": ["attention", "attention_inf_mask", "lstm_gru"]}
+STATIC = ["litert-micro", "qnn-htp"]
 
 
 def quality(before, after, count):
@@ -18,20 +32,24 @@ def quality(before, after, count):
     return sqnr(run(before, feeds)[0], run(after, feeds)[0])
 
 
-def test_there_are_nine_and_each_names_its_sources():
+def test_there_are_ten_and_each_names_its_sources():
     assert qc.targets.names() == TARGETS
     assert all(target.sources and target.description for target in qc.targets())
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", NETWORKS)
+def taken(names):
+    """Each model with each target that takes it. The refusals are tested with their targets."""
+    return [(name, target) for name in names for target in TARGETS if name not in REFUSED.get(target, ())]
+
+
+@pytest.mark.parametrize(("name", "target"), taken(NETWORKS))
 def test_a_result_conforms_and_runs(name, target):
     before = NETWORKS[name]()
     result = qc.quantize(before, samples(before, 32), target=target, effort="fast", passes={"repair": False})
     assert result.report.violations == ()
     assert qc.check(result.model, target) == []
     assert {node.domain for node in result.model.graph.node} == {""}
-    assert quality(before, result.model, 1 if target == "qnn-htp" else 5) > 20
+    assert quality(before, result.model, 1 if target in STATIC else 5) > 20
 
 
 @pytest.mark.parametrize(
@@ -39,7 +57,7 @@ def test_a_result_conforms_and_runs(name, target):
     [
         *(("pot", {"weight_bits": bits}, 5 * bits - 12) for bits in range(2, 8)),
         *(("pot", {"activation_bits": bits}, 5 * bits - 14) for bits in range(2, 8)),
-        *((target, {"weight_bits": 4}, 10) for target in ("imx500", "ort-cpu", "ort-vnni")),
+        *((target, {"weight_bits": 4}, 10) for target in ("imx500", "litert", "ort-cpu", "ort-vnni")),
         *((target, {"weight_bits": 2}, 0) for target in ("imx500", "ort-cpu")),
         *((target, {"weight_bits": 4, "weight_method": "symmetric_codebook"}, 10) for target in ("imx500", "ort-cpu")),
         ("pot", {"weight_bits": 3, "weight_method": "power_of_two_codebook"}, 5),
@@ -53,7 +71,7 @@ def test_a_result_conforms_and_runs(name, target):
 def test_other_widths_and_codebooks_conform(network, target, options, db):
     result = compiled(before := network(), target, **options)
     assert result.report.violations == ()
-    assert quality(before, result.model, 1 if target == "qnn-htp" else 8) > db
+    assert quality(before, result.model, 1 if target in STATIC else 8) > db
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -152,7 +170,7 @@ def test_openvino_gives_the_inputs_of_a_concat_one_grid():
     assert len({tuple(map(float, file.before(file.node("Concat"), index))) for index in range(3)}) == 1
 
 
-@pytest.mark.parametrize("target", NO_FLOAT)
+@pytest.mark.parametrize("target", POWERS_OF_TWO)
 def test_power_of_two_targets_choose_signs_and_leave_moving_ops_alone(target):
     file = File(compiled(residual(), target).model)
     scales = [file.parameters(node)[0] for node in file.nodes if node.op_type == "QuantizeLinear"]
@@ -163,8 +181,9 @@ def test_power_of_two_targets_choose_signs_and_leave_moving_ops_alone(target):
     assert np.any(np.log2(file.before(file.node("Conv"), 1)[0]) % 1) == (target == "imx500")
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("case", ["attention_inf_mask", "detection_head", "lstm_gru", "shared_weight"])
+@pytest.mark.parametrize(
+    ("case", "target"), taken(["attention_inf_mask", "detection_head", "lstm_gru", "shared_weight"])
+)
 def test_awkward_models_conform(shared, case, target):
     folder = shared / "awkward" / case
     data = {key: array[:16] for key, array in np.load(folder / "calibration.npz").items()}
@@ -184,10 +203,10 @@ def test_a_real_model_conforms(resnet8, target, tmp_path):
     result = qc.quantize(*resnet8, target=target, effort="fast", passes={"repair": False}, output=output)
     assert qc.check(output, target) == []
     assert result.report.sqnr_db > 18
-    assert bool(onnx.load(output).graph.input[0].type.tensor_type.shape.dim[0].dim_value) == (target == "qnn-htp")
+    assert bool(onnx.load(output).graph.input[0].type.tensor_type.shape.dim[0].dim_value) == (target in STATIC)
 
 
-@pytest.mark.parametrize("target", NO_FLOAT)
+@pytest.mark.parametrize("target", POWERS_OF_TWO)
 @pytest.mark.parametrize("options", [{"weight_bits": 4}, {"weight_bits": 2}], ids=str)
 def test_signed_values_that_are_moved_load_in_a_default_session(target, options):
     """ONNX Runtime's optimizer fails on a bare DequantizeLinear → Transpose of int8, from opset 21."""
