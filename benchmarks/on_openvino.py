@@ -12,33 +12,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
 import qcompiler as qc
+from qcompiler.ir.model import Model
+from qcompiler.runtime.adapters.openvino import OpenVino
 
 _REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference.py"
 _ROUNDS = 100
-
-
-def compiled(model: onnx.ModelProto) -> Any:
-    """The model on OpenVINO's CPU plugin. What is not integer runs in float32, where some CPUs would use bfloat16."""
-    # Importing OpenVINO would import its model converter too, which sends telemetry. The runtime needs neither.
-    sys.modules.update(dict.fromkeys(("openvino.tools.ovc", "openvino_telemetry")))  # type: ignore[arg-type]
-    import openvino
-
-    core = openvino.Core()
-    return core.compile_model(core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-
-
-def integer_layers(runnable: Any) -> tuple[int, int]:
-    """How many of its convolutions and matrix products OpenVINO runs on 8-bit inputs, and how many there are."""
-    layers = [op.get_rt_info() for op in runnable.get_runtime_model().get_ops()]
-    kinds = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
-    types = [info["runtimePrecision"].astype(str) for info in layers if info["layerType"].astype(str) in kinds]
-    return sum(each.lower() in ("u8", "i8") for each in types), len(types)
 
 
 def measure(name: str) -> dict[str, object]:
@@ -46,16 +29,17 @@ def measure(name: str) -> dict[str, object]:
     folder = Path(prepared.stdout.strip())
     source = next(folder.glob("model.*"))
     result = qc.quantize(source, folder / "calibration.npz", target="openvino")
-    models = [compiled(onnx.load(source) if source.suffix == ".onnx" else qc.convert(source)), compiled(result.model)]
+    protos = onnx.load(source) if source.suffix == ".onnx" else qc.convert(source), result.model
+    models = [OpenVino(Model.from_proto(proto)) for proto in protos]
     data = dict(np.load(folder / "eval.npz"))
     labels = data.pop("labels")
     feeds = [{key: array[index : index + 1] for key, array in data.items()} for index in range(len(labels))]
-    want, got = (np.concatenate([model(feed)[0] for feed in feeds]).astype(np.float64) for model in models)
+    want, got = (np.concatenate([model.run(feed)[0] for feed in feeds]).astype(np.float64) for model in models)
     seconds: list[list[float]] = [[], []]
     for _ in range(_ROUNDS):  # in turns, so that both see the same load
         for model, times in zip(models, seconds, strict=True):
             start = time.perf_counter()
-            model(feeds[0])
+            model.run(feeds[0])
             times.append(time.perf_counter() - start)
     float_ms, quantized_ms = (round(1000 * float(np.median(times)), 2) for times in seconds)
     return {
@@ -63,7 +47,7 @@ def measure(name: str) -> dict[str, object]:
         "agreement": round(100 * float(np.mean(want.argmax(1) == got.argmax(1))), 1),
         "top1": round(100 * float(np.mean(got.argmax(1) == labels)), 2),
         "sqnr_db": round(10 * float(np.log10(np.sum(want**2) / np.sum((want - got) ** 2))), 1),
-        "integer_layers": integer_layers(models[1]),
+        "integer_layers": models[1].integer_layers(),
         "latency_ms": quantized_ms,
         "float_latency_ms": float_ms,
     }

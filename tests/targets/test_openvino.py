@@ -1,41 +1,63 @@
 """`openvino` results on OpenVINO itself."""
 
-import importlib.util
 import sys
-from pathlib import Path
 
+import numpy as np
 import pytest
 
 import qcompiler as qc
-from tests.conftest import load_script, unavailable
-from tests.graphs import run, samples, sqnr
-from tests.targets.networks import NETWORKS
+from qcompiler.extras import lacking
+from qcompiler.ir.model import Model
+from qcompiler.runtime.adapters.openvino import OpenVino
+from tests.conftest import unavailable
+from tests.graphs import model, run, samples, sqnr
+from tests.targets.networks import NETWORKS, compiled, residual
 
 
-@pytest.fixture(scope="module")
-def runtime():
-    if importlib.util.find_spec("openvino") is None:
-        unavailable("needs OpenVINO")
-    return load_script(Path(__file__).parents[2] / "benchmarks" / "on_openvino.py")
+def loaded(proto):
+    if needed := lacking("openvino"):
+        unavailable(f"needs {needed}")
+    return OpenVino(Model.from_proto(proto))
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_openvino_gives_the_answers_that_were_verified(runtime, name):
+def test_openvino_gives_the_answers_that_were_verified(name):
     before = NETWORKS[name]()
     result, feeds = qc.quantize(before, samples(before), target="openvino").model, samples(before, 8, seed=2)
-    got = runtime.compiled(result)(feeds)[0]
+    got = loaded(result).run(feeds)[0]
     assert sqnr(run(result, feeds)[0], got) > 30
     assert sqnr(run(before, feeds)[0], got) > 22
 
 
 @pytest.mark.parametrize(("name", "layers"), [("residual", 5), ("branches", 4)])
-def test_every_layer_runs_on_integers(runtime, name, layers):
+def test_every_layer_runs_on_integers(name, layers):
     before = NETWORKS[name]()
     result = qc.quantize(before, samples(before), target="openvino", passes={"repair": False})
-    assert runtime.integer_layers(runtime.compiled(result.model)) == (layers, layers)
+    assert loaded(result.model).integer_layers() == (layers, layers)
 
 
-def test_nothing_that_sends_telemetry_is_loaded(runtime):
-    runtime.compiled(NETWORKS["residual"]())
-    loaded = [name for name, module in sys.modules.items() if module is not None]
-    assert not [name for name in loaded if name.startswith(("openvino_telemetry", "openvino.tools.ovc"))]
+def test_a_layer_in_float_is_counted():
+    feeds, rules = samples(residual(), 1), [{"select": {"name": "c1"}, "quantize": False}]
+    whole, partly = (loaded(compiled(residual(), "openvino", rules=each).model) for each in ([], rules))
+    assert "Convolution" not in whole.placement(feeds).float_ops
+    assert partly.placement(feeds).float_ops["Convolution"] == 1
+
+
+def test_inputs_and_outputs_keep_their_order():
+    ends = "(float[N,2] b, float[N,2] a) => (float[N,2] z, float[N,2] a, float[N,2] y)"
+    before = model(f"g {ends} {{ y = Sub(a, b)\n z = Neg(b) }}")
+    feeds = samples(before, 3)
+    np.testing.assert_allclose(loaded(before).run(feeds), run(before, feeds), rtol=1e-6)
+
+
+def test_its_errors_become_ours():
+    text = '<ir_version: 10, opset_import: ["": 17, "my": 1]> g (float[2] x) => (float[2] y) { y = my.Op(x) }'
+    with pytest.raises(qc.ModelError, match=r"OpenVINO \S+ cannot load the model"):
+        loaded(model(text))
+    with pytest.raises(qc.ModelError, match="fails on OpenVINO"):
+        loaded(residual()).run({"x": np.ones((1, 5), np.float32)})
+
+
+def test_nothing_that_sends_telemetry_is_loaded():
+    loaded(residual())
+    assert not [name for name in sys.modules if name.startswith(("openvino_telemetry", "openvino.tools.ovc"))]
