@@ -84,7 +84,7 @@ def by_samples(folder: Path, model: Path, images: Path) -> None:
 def merges(model: Path, data: Path) -> None:
     """One process, whose every run over the data is packed and merged as if it had been another's."""
     import qcompiler as qc
-    from qcompiler.passes import base
+    from qcompiler.job import job as base
 
     observe, spent = base.observe, {"shared": 0.0, "measuring": 0.0}
 

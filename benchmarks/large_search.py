@@ -18,13 +18,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import qcompiler as qc
-from qcompiler import pipeline
-from qcompiler.api.opening import open_job
-from qcompiler.passes import search_space
+from qcompiler.fitting import runner
+from qcompiler.job.counting import ledger_of, reordered
+from qcompiler.job.opening import open_job
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.place import Place
-from qcompiler.passes.schedule import ledger_of, reordered
 from qcompiler.resources.limits import exceeded, limits
+from qcompiler.search import search_space
 from qcompiler.search.choices import Choices
 from qcompiler.search.solver import solve
 
@@ -61,7 +61,7 @@ def main(layers: int) -> None:
     random = np.random.default_rng(0)
     config = qc.Config(target="pot", weight_bits="2-8", activation_bits="2-8", budget="total=100%")
     program, context = open_job(network(layers, random), None, config)
-    pipeline.run([Canonicalize(), Place()], program, context)
+    context = runner.run([Canonicalize(), Place()], program, context)
     with timed(f"schedule {len(program.plan.of('weight'))} layers"):
         given = ledger_of(program, context)
         ledger = reordered(program, context, given, given.uniform(8))

@@ -92,7 +92,7 @@ def main() -> None:
         for keep in arguments.keep:
             began = time.process_time()
             program = pruner.pruned(pruner.choose(Options(keep=keep).keep))
-            seconds, used = shared + time.process_time() - began, counted(program, sizes(program, pruner.feeds))
+            seconds, used = shared + time.process_time() - began, counted(program, sizes(program, pruner.job.example))
             got = predict(session := session_of(serialize.write(program).to_proto()), feeds)
             shares = " | ".join(f"{used[key] / pruner.whole[key]:.0%}" for key in used)
             agreement = 100 * np.mean(got.argmax(1) == wanted.argmax(1))

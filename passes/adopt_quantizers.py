@@ -8,7 +8,7 @@ import numpy as np
 
 from qcompiler.ir.program import Node, Program, is_constant, kind, producer, rewrite, value
 from qcompiler.ir.serialize import infer_types
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 from qcompiler.qdq.lift import DEQUANTIZE, QUANTIZE, lift_nodes
 
 
@@ -18,6 +18,9 @@ class AdoptQuantizers(Pass):
 
     It comes after the passes that rewrite weights: as nodes, the quantizers are opaque to those, and so safe.
     """
+
+    runs_as = "once"
+    needed_as = "required"
 
     def run(self, program: Program, context: Context) -> None:
         if not any(program.nodes(*DEQUANTIZE)):

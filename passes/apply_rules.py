@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from qcompiler.config import Replace, Rule
 from qcompiler.errors import ConfigError
+from qcompiler.fitting.replacement import replace_node
+from qcompiler.fitting.selection import Selector
 from qcompiler.ir import serialize
 from qcompiler.ir.layers import weight_indices
 from qcompiler.ir.plan import Choice
 from qcompiler.ir.program import Node, Program
 from qcompiler.ir.quantizer import Format
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.replacement import replace_node
-from qcompiler.passes.selection import Selector
-from qcompiler.report.log import listing
+from qcompiler.job.context import Context, Pass
+from qcompiler.log import listing
 from qcompiler.runtime.validation import complaint
 from qcompiler.targets.matching import method_of
 from qcompiler.targets.schema import OpSet, Target
@@ -23,6 +23,9 @@ from qcompiler.targets.schema import OpSet, Target
 @dataclass(frozen=True)
 class ApplyRules(Pass):
     """Record each rule's choice on the nodes that it selects, and make its replacements."""
+
+    runs_as = "once"
+    needed_as = "rules"
 
     def run(self, program: Program, context: Context) -> None:
         target = context.target

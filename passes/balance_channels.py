@@ -14,7 +14,7 @@ from qcompiler.ir.layers import Layer, layers, slot_seen
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, producer
 from qcompiler.ir.quantizer import Format
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 from qcompiler.passes.place import Place
 from qcompiler.quantizers.balancing import Extent, Maker, Reader, best_balance
 from qcompiler.runtime.statistics import Channels, Patches
@@ -30,6 +30,8 @@ class BalanceChannels(Pass):
 
     Where the ops before it cannot take the gain, a Mul does, if the target allows one in float and it pays.
     """
+
+    runs_as = "rewrite"
 
     samples: int = 128
     patches: int = 256  # of each layer, on which the error is measured

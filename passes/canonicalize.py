@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from qcompiler.ir import composites
 from qcompiler.ir.program import Program
 from qcompiler.ir.serialize import infer_types
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
+from qcompiler.job.float32 import use_float32
 from qcompiler.passes.fold_constants import FoldConstants
 from qcompiler.passes.fold_pads import FoldPads
 from qcompiler.passes.normalize_linear import NormalizeLinear
 from qcompiler.passes.remove_no_ops import RemoveNoOps
 from qcompiler.passes.simplify_control_flow import SimplifyControlFlow
 from qcompiler.passes.sink_transposes import SinkTransposes
-from qcompiler.passes.use_float32 import UseFloat32
 
 _STEPS = (FoldConstants(), SimplifyControlFlow(), RemoveNoOps(), SinkTransposes(), NormalizeLinear(), FoldPads())
 _MOST_ROUNDS = 12
@@ -24,9 +24,12 @@ _MOST_ROUNDS = 12
 class Canonicalize(Pass):
     """Repeat the clean-up passes until none finds work, then recognise Swish, HardSwish, GELU and LayerNorm."""
 
+    runs_as = "once"
+    needed_as = "foundation"
+
     def run(self, program: Program, context: Context) -> None:
         infer_types(program)
-        UseFloat32().run(program, context)
+        use_float32(program, context.log)
         for _ in range(_MOST_ROUNDS):
             before = len(context.log.events)
             for step in _STEPS:

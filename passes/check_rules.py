@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qcompiler.errors import ConfigError
-from qcompiler.ir.layers import slot_seen, weight_indices
+from qcompiler.fitting.choices import slots_of
 from qcompiler.ir.plan import Choice, Slot
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Pass
-from qcompiler.report.log import listing
+from qcompiler.job.context import Context, Pass
+from qcompiler.log import listing
 from qcompiler.targets.matching import Kernel, method_of
 
 _OUTCOMES: dict[str, Callable[[Slot], object]] = {
@@ -26,6 +25,9 @@ _OUTCOMES: dict[str, Callable[[Slot], object]] = {
 @dataclass(frozen=True)
 class CheckRules(Pass):
     """Refuse a setting that holds for no tensor, and warn of a width or method that holds only for some."""
+
+    runs_as = "once"
+    needed_as = "required"
 
     def run(self, program: Program, context: Context) -> None:
         if not context.config.rules:
@@ -44,14 +46,6 @@ class CheckRules(Pass):
                     _check(program, context, {name: kernels[name] for name in names}, key, wanted, f"rules[{number}]")
 
 
-def ruled(program: Program, slots: Iterable[Slot]) -> Choice:
-    """What rules ask of the kernels that make or read these slots. No repair may go against it."""
-    tensors, plan = program.tensors(), program.plan
-    names = {node.name for slot in slots for node in (*tensors[slot.tensor].inputs, *tensors[slot.tensor].outputs)}
-    names.update(*(group for group in plan.groups if not names.isdisjoint(group)))
-    return functools.reduce(Choice.then, (plan.choices[name] for name in sorted(names & set(plan.selected))), Choice())
-
-
 def _unless_given(slot: Slot, outcome: object) -> object:
     return None if slot.fixed or slot.dynamic or slot.bounds else outcome
 
@@ -65,15 +59,6 @@ def _stands(program: Program, name: str, key: str, wanted: object) -> bool:
     choice = program.plan.choices.get(name, Choice())
     bits = choice.weight_bits if key.startswith("weight") else choice.activation_bits
     return bool(getattr(choice, key) == wanted and (bits != "float" or wanted == "float"))
-
-
-def slots_of(program: Program, kernel: Kernel, weights: bool) -> list[Slot]:
-    if weights:
-        found = [slot_seen(program, kernel.head, kernel.head.inputs[index]) for index in weight_indices(kernel.head)]
-    else:
-        found = [program.plan.slots.get(tensor.name) for tensor in kernel.outputs]
-        found += [slot_seen(program, node, tensor) for node, tensor in kernel.inputs]
-    return [slot for slot in found if slot is not None]
 
 
 def _check(

@@ -10,7 +10,7 @@ import numpy as np
 from qcompiler.ir.layers import Layer, layers
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, kind
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 from qcompiler.passes.normalize_linear import NormalizeLinear
 
 
@@ -18,6 +18,7 @@ from qcompiler.passes.normalize_linear import NormalizeLinear
 class CollapseLinear(Pass):
     """Multiply out two consecutive layers, where one is pointwise and the product is no larger than the pair."""
 
+    runs_as = "rewrite"
     optional = True
 
     def run(self, program: Program, context: Context) -> None:

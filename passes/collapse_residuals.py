@@ -8,13 +8,14 @@ import numpy as np
 
 from qcompiler.ir.layers import Layer, layers
 from qcompiler.ir.program import Program, kind
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 
 @dataclass(frozen=True)
 class CollapseResiduals(Pass):
     """Move an Add of a layer's own input into its weights."""
 
+    runs_as = "rewrite"
     optional = True
 
     def run(self, program: Program, context: Context) -> None:

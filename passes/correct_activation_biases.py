@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from qcompiler.fitting.layers import moments_of, weighted_layers
 from qcompiler.ir.layers import Layer, slot_seen
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
 from qcompiler.ir.quantizer import Quantizer
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.calibrate import moments_of, weighted_layers
+from qcompiler.job.context import Context, Pass
 from qcompiler.runtime.observe import Collector
 from qcompiler.runtime.statistics import Moments
 
@@ -19,7 +19,9 @@ from qcompiler.runtime.statistics import Moments
 class CorrectActivationBiases(Pass):
     """Add w · mean(patch − quantized patch) to each bias."""
 
+    runs_as = "finish"
     optional = True
+
     samples: int = 256
 
     def run(self, program: Program, context: Context) -> None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from qcompiler.fitting.layers import moments_of, weighted_layers
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.calibrate import moments_of, weighted_layers
+from qcompiler.job.context import Context, Pass
 from qcompiler.qdq.emit import stored_values
 
 
 @dataclass(frozen=True)
 class CorrectBiases(Pass):
     """Add (w − quantized w) · mean patch to each bias."""
+
+    runs_as = "fit"
 
     def run(self, program: Program, context: Context) -> None:
         for layer, slot in weighted_layers(program):

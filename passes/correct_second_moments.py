@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qcompiler.fitting.layers import moments_of, weighted_layers
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.calibrate import moments_of, weighted_layers
+from qcompiler.job.context import Context, Pass
 from qcompiler.runtime.statistics import Moments
 
 _LEAST, _MOST = 1e-3, 0.5  # a smaller change is rounding noise; a larger one is a channel that rounding has wiped out
@@ -19,6 +19,7 @@ _LEAST, _MOST = 1e-3, 0.5  # a smaller change is rounding noise; a larger one is
 class CorrectSecondMoments(Pass):
     """Measure the normalization's statistics again with rounded weights, and put the difference into their scales."""
 
+    runs_as = "finish"
     optional = True
 
     def run(self, program: Program, context: Context) -> None:

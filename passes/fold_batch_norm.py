@@ -10,7 +10,7 @@ from qcompiler.ir.exact import mask_sources
 from qcompiler.ir.layers import Layer, channel_vector
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind, producer, rank, rewrite, value
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 Affine = tuple[Array, Array]  # gain and offset
 
@@ -18,6 +18,8 @@ Affine = tuple[Array, Array]  # gain and offset
 @dataclass(frozen=True)
 class FoldBatchNorm(Pass):
     """Fold each into the layer before it or, failing that, after it. What is left becomes a depthwise Conv."""
+
+    runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
         masked = mask_sources(program)

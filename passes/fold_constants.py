@@ -12,7 +12,7 @@ from qcompiler.ir import ops
 from qcompiler.ir.exact import upstream
 from qcompiler.ir.model import Array, Model
 from qcompiler.ir.program import Node, Program, is_constant, kind, producer, subgraphs
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 from qcompiler.runtime.session import Session
 
 _FREE_GROWTH = 1 << 16  # elements; a larger result must be no larger than what it is made from
@@ -21,6 +21,8 @@ _FREE_GROWTH = 1 << 16  # elements; a larger result must be no larger than what 
 @dataclass(frozen=True)
 class FoldConstants(Pass):
     """Replace each node whose inputs are constants, and each Shape of known sizes, with its result."""
+
+    runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
         quantized = [node.inputs[0] for node in program.nodes("DequantizeLinear")]

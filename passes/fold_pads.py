@@ -9,12 +9,14 @@ import numpy as np
 from qcompiler.ir import ops
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Node, Program, given, producer, rank, value
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 
 @dataclass(frozen=True)
 class FoldPads(Pass):
     """Let each Conv do its own zero padding."""
+
+    runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
         for conv in program.nodes("Conv"):

@@ -8,12 +8,14 @@ import numpy as np
 
 from qcompiler.ir.layers import Layer, adds_mask, channel_vector
 from qcompiler.ir.program import Node, Program, given, is_constant, is_float, kind, rank, rewrite, value
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 
 @dataclass(frozen=True)
 class NormalizeLinear(Pass):
     """Put the weight second, fold Gemm's factors into its constants, and make MatMul + Add on matrices a Gemm."""
+
+    runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
         for node in program.nodes("Gemm", "MatMul"):

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qcompiler.errors import ConfigError
-from qcompiler.ir import ops
+from qcompiler.fitting.integer_regions import Regions
+from qcompiler.ir import ops, serialize
 from qcompiler.ir.layers import Layer, slot_seen, weight_axes, weight_indices
 from qcompiler.ir.plan import Choice, Search, Slot
 from qcompiler.ir.program import Node, Program, Tensor, kind, position, producer
 from qcompiler.ir.quantizer import Format, Quantizer
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.integer_regions import Regions
-from qcompiler.report.log import listing
+from qcompiler.job.context import Context, Pass
+from qcompiler.log import listing
 from qcompiler.targets.matching import Kernel, choose
 
 DEFAULT_BITS = 8
@@ -29,6 +29,9 @@ class Place(Pass):
 
     It can run again after a choice has changed: weights whose slot comes out the same keep their rounding.
     """
+
+    runs_as = "place"
+    needed_as = "foundation"
 
     def run(self, program: Program, context: Context) -> None:
         plan, earlier = program.plan, program.plan.slots
@@ -315,3 +318,10 @@ def _tempting_activations(program: Program) -> list[str]:
         if is_gemm and not implied and all(slot_seen(program, layer.node, t) for t in (layer.input, layer.weight)):
             found.append(node.name)
     return found
+
+
+def placed(program: Program, context: Context) -> Program:
+    """A copy of the program with its slots."""
+    copy = serialize.copy(program)
+    Place().run(copy, context)
+    return copy

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qcompiler import extras
+from qcompiler.distributed.ranks import Ranks
 from qcompiler.errors import ConfigError, ModelError
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Pass
-from qcompiler.runtime.quality import decibels
-from qcompiler.runtime.ranks import Ranks
+from qcompiler.job.context import Context, Pass
+from qcompiler.job.job import Job
+from qcompiler.job.refining import checkpoint_of
+from qcompiler.measure.quality import decibels
 
 if TYPE_CHECKING:
-    from qcompiler.training.checkpoint import Checkpoint
-    from qcompiler.training.devices import World
+    from qcompiler.distributed.devices import World
     from qcompiler.training.loop import Standing
     from qcompiler.training.refinement.distillation import Distillation
     from qcompiler.training.refinement.judge import Cost
@@ -32,6 +33,7 @@ _FIGURES = {"held-out SQNR, dB": lambda cost: decibels(cost[1])}
 class Refine(Pass):
     """Distil the float model into the quantized one, and keep the result if it is better on held-out samples."""
 
+    runs_as = "once"
     optional = True
 
     def run(self, program: Program, context: Context) -> None:
@@ -39,32 +41,32 @@ class Refine(Pass):
             raise ConfigError("the pass 'refine' runs with effort = \"max\" only.")
         extras.require("torch", "--effort max")
         if program.plan.slots:
-            context.crew.together(context, _take_part, program, context.checkpoint)
+            context.crew.together(context, _take_part, program, checkpoint_of(context))
 
 
-def _take_part(context: Context, ranks: Ranks, program: Program, checkpoint: Path | None) -> None:
-    from qcompiler.training.devices import world_of
+def _take_part(context: Job, ranks: Ranks, program: Program, checkpoint: Path | None) -> None:
+    from qcompiler.distributed.devices import world_of
 
-    context.checkpoint = checkpoint
     with world_of(ranks, context.config.device) as world:
-        _refine(program, context, world)
+        _refine(program, context, world, checkpoint)
 
 
-def _refine(program: Program, context: Context, world: World) -> None:
+def _refine(program: Program, context: Job, world: World, checkpoint: Path | None) -> None:
+    from qcompiler.training.checkpoint import Checkpoint
     from qcompiler.training.loop import Loop
     from qcompiler.training.refinement.judge import Judge
 
     config, samples = context.config, context.reference.samples
-    cost_of = Judge(program, context.target, context.mode, context.reference, config)
+    cost_of = Judge(program, context)
     began, before = time.monotonic(), cost_of(program.plan)
     ending = _ENDING * (time.monotonic() - began) + _ENDING_SECONDS
 
     def seconds_left() -> float | None:
         limit = config.time_limit
-        return world.ask_leader(lambda: limit and context.began + limit - ending - time.monotonic())
+        return world.ask_leader(lambda: limit and context.log.began + limit - ending - time.monotonic())
 
     if (left := seconds_left()) is not None and left <= 0:
-        context.log.warn(f"The time limit left no time to refine, {_KEPT}. Raise --time-limit.")
+        context.log.warn(f"The time limit left no time to refine, {_KEPT}. Raise --time-limit.", "short_training")
         return
     if (distillation := _prepared(program, context, world, left)) is None:
         return
@@ -83,7 +85,7 @@ def _refine(program: Program, context: Context, world: World) -> None:
         judge,
         course,
         world,
-        _checkpoint(context, distillation),
+        None if checkpoint is None else Checkpoint(checkpoint, distillation.identity()),
         context.progress,
         rounds=world.ask_leader(lambda: 4 if left is None or left > 8 * ending else 1),
         watch=lambda standing, ended: context.log.trained(standing.curves(ended, before, _FIGURES)),
@@ -96,10 +98,10 @@ def _refine(program: Program, context: Context, world: World) -> None:
     _record(context, standing, before, kept, samples)
 
 
-def _prepared(program: Program, context: Context, world: World, seconds: float | None) -> Distillation | None:
+def _prepared(program: Program, context: Job, world: World, seconds: float | None) -> Distillation | None:
     from qcompiler.training.refinement.distillation import Distillation
 
-    config, data = context.config, context.data if context.training is None else context.training
+    config, data = context.config, context.samples.training or context.samples.fitting
     most_at_once = 1 if context.batch_size == 1 else config.refinement.batch_size or context.batch_size
     try:
         distillation = Distillation(program, data, config.refinement, config.seed, world, most_at_once)
@@ -113,15 +115,12 @@ def _prepared(program: Program, context: Context, world: World, seconds: float |
     return distillation
 
 
-def _checkpoint(context: Context, distillation: Distillation) -> Checkpoint | None:
-    from qcompiler.training.checkpoint import Checkpoint
-
-    return None if context.checkpoint is None else Checkpoint(context.checkpoint, distillation.identity())
-
-
-def _record(context: Context, standing: Standing, before: Cost, kept: bool, samples: int) -> None:
+def _record(context: Job, standing: Standing, before: Cost, kept: bool, samples: int) -> None:
     if standing.skipped:
-        context.log.warn(f"{standing.skipped} steps were skipped, as their loss was not finite. Lower learning_rate.")
+        context.log.warn(
+            f"{standing.skipped} steps were skipped, as their loss was not finite. Lower learning_rate.",
+            "refinement_diverges",
+        )
     if kept:
         gain = decibels(standing.best_cost[1]) - decibels(before[1])
         context.log.note(
@@ -130,5 +129,6 @@ def _record(context: Context, standing: Standing, before: Cost, kept: bool, samp
     else:
         context.log.warn(
             f"{standing.step} steps of refinement did no better on {samples} held-out samples, {_KEPT}. "
-            "Give more time or data."
+            "Give more time or data.",
+            "short_training",
         )

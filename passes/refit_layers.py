@@ -8,20 +8,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qcompiler.data import Dataset
+from qcompiler.fitting.layers import as_matrices, quantize_bias, refitted_layers
 from qcompiler.ir.layers import Layer, slot_seen
 from qcompiler.ir.model import Array
 from qcompiler.ir.patches import Window
 from qcompiler.ir.plan import SQUARED, Slot
 from qcompiler.ir.program import Program
 from qcompiler.ir.sequel import sequel_of
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.calibrate import refitted_layers
-from qcompiler.passes.quantize_biases import quantize_bias
-from qcompiler.passes.round_weights import as_matrices
-from qcompiler.qdq.emit import emit
+from qcompiler.job.context import Context, Pass
+from qcompiler.measure.floors import shortfall
 from qcompiler.quantizers.refitting import refit
-from qcompiler.report.floors import shortfall
 from qcompiler.resources.memory import Size
 from qcompiler.runtime import padding
 from qcompiler.runtime.session import Session
@@ -33,13 +29,14 @@ from qcompiler.runtime.taps import tapped
 _INPUT_BYTES = 300 << 20
 _OUTPUT_BYTES = 450 << 20  # of float outputs, for all layers together
 _PATCH_BYTES = 200 << 20  # of one layer's patches
-_UNFITTED, _MOST_UNFITTED, _FEWEST_TO_SPLIT = 1 / 8, 64, 128
 _MOST_ABSORBED = 0.5  # of a shortcut's error, over the size of the branch's output
 
 
 @dataclass(frozen=True)
 class RefitLayers(Pass):
     """Fit integers, scales and biases layer by layer, each on the input that the quantized layers before it give."""
+
+    runs_as = "finish"
 
     samples: int = 256
     rows_per_column: int = 6
@@ -50,7 +47,7 @@ class RefitLayers(Pass):
         if not found:
             return
         sample_bytes = sum(array.nbytes for array in next(context.data.batches(1)).feeds.values())
-        data = set_aside(context).sample(min(self.samples, max(8, _INPUT_BYTES // max(sample_bytes, 1))))
+        data = context.data.sample(min(self.samples, max(8, _INPUT_BYTES // max(sample_bytes, 1))))
         batches = list(data.batches(min(context.batch_size, 4)))
         feeds, counts = [batch.feeds for batch in batches], [batch.size for batch in batches]
         del batches
@@ -68,10 +65,10 @@ class RefitLayers(Pass):
                 continue
             self._refit(program, layer, slot, x, *(aim.targets(y, *shortcuts) if _are_paired(y, *shortcuts) else (y,)))
             quantize_bias(program, layer, context)
-        if context.held_out is None and context.unfitted is None:
+        if context.samples.held_out is None:
             context.log.note("Layers were fitted to the samples that measure the quality: expect less on others.")
         if context.config.has_floor:
-            quality = context.reference.compare(Session(emit(program, context.target), context.mode))
+            quality = context.reference.compare(context.session(program))
             if shortfall(quality, context.config) > 0:
                 context.log.declined(self.name, "the refitted model misses the quality floor")
                 program.plan = before
@@ -115,17 +112,6 @@ class RefitLayers(Pass):
             for key in [key for key in corrections if key[0] == bias.name]:
                 del corrections[key]
             program.plan.correct(bias.name, slot.tensor, fit.bias.ravel() - bias.values)
-
-
-def set_aside(context: Context) -> Dataset:
-    """Keep some samples for verification, if there are enough, and return the rest.
-
-    A layer can learn its own samples by heart, which makes it look up to 10 dB better on those than it is.
-    """
-    data = context.data
-    if context.held_out is None and len(data) >= _FEWEST_TO_SPLIT and len(data.chunks(1)) * _UNFITTED >= 1:
-        data, context.unfitted = data.split(min(_UNFITTED, _MOST_UNFITTED / len(data)), context.config.seed)
-    return data
 
 
 def _are_paired(*rows: Array) -> bool:

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 
 from qcompiler.errors import ModelError
 from qcompiler.ir.program import Program, kind
-from qcompiler.passes.base import Context, Pass
-from qcompiler.report.log import listing
+from qcompiler.job.context import Context, Pass
+from qcompiler.log import listing
 from qcompiler.targets.conformance import refusals
 
 
 @dataclass(frozen=True)
 class RefuseOps(Pass):
     """List every op that the target refuses or lacks. It runs after the rewrites, which may have removed some."""
+
+    runs_as = "once"
+    needed_as = "required"
 
     def run(self, program: Program, context: Context) -> None:
         name, most = context.target.name, context.target.runtime.max_opset

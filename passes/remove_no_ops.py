@@ -13,7 +13,7 @@ from qcompiler.ir.composites import reduced_axes
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Node, Program, given, is_float, kind, producer, rank, rewrite, scalar, value
 from qcompiler.ir.serialize import element_type
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 
 def _neutral(number: float) -> Callable[[Node], bool]:
@@ -50,6 +50,8 @@ _CHANGES_NOTHING: dict[str, Callable[[Node], bool]] = {
 @dataclass(frozen=True)
 class RemoveNoOps(Pass):
     """Bypass no-ops; write a mean over the image as GlobalAveragePool, and a Reshape that flattens as Flatten."""
+
+    runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
         for node in program.nodes(*_CHANGES_NOTHING):

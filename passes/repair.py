@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
+from qcompiler import log
 from qcompiler.errors import RequirementError
+from qcompiler.fitting.choices import ruled
+from qcompiler.fitting.fitter import Fitter
 from qcompiler.ir import serialize
 from qcompiler.ir.plan import Choice
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.check_rules import ruled
-from qcompiler.passes.diagnosis import Diagnosis, Finding, Unit, units
-from qcompiler.passes.remedies import REMEDIES, Remedy
-from qcompiler.passes.triage import cheapest, share_to_remove
-from qcompiler.qdq.emit import emit
-from qcompiler.report import log
-from qcompiler.report.floors import blame, shortfall, standing
-from qcompiler.runtime.quality import Quality, Reference
-from qcompiler.runtime.session import Session
+from qcompiler.job.context import Context, Pass
+from qcompiler.measure.diagnosis import Diagnosis, Finding, Unit, units
+from qcompiler.measure.floors import blame, shortfall, standing
+from qcompiler.measure.quality import Quality, Reference
+from qcompiler.search.remedies import REMEDIES, Remedy
+from qcompiler.search.triage import cheapest, share_to_remove
 
 _ROUNDS, _FLOOR_ROUNDS = 3, 24
 _SCREENED = 3
 _FAST_DB = 9.0  # by which --effort fast is content with less
 _HEALED = 0.5  # a remedy works if it leaves less than this of a quantizer's error
-_SMALL_BYTES = 2e6  # a model that runs in no time
 
 
 @dataclass(frozen=True)
 class Repair(Pass):
     """With no floor, repair only what stands out. With one, go on until it holds on the held-out samples."""
 
-    refit: tuple[Pass, ...] = field(default=(), repr=False)  # from placing to here, to run again after a change
-    finishing: tuple[Pass, ...] = field(default=(), repr=False)  # later passes, whose gain counts towards a floor
+    runs_as = "once"
+
     good_db: float = 30.0  # a result above it is left alone
     poor_db: float = 24.0  # only under it may a repair cost width or an integer kernel
     dominant: float = 0.15  # the share of the error that makes a culprit
@@ -40,43 +37,41 @@ class Repair(Pass):
     def run(self, program: Program, context: Context) -> None:
         if not program.plan.slots:
             return
-        noisiest = sorted(units(program, context), key=lambda unit: -unit.noise)
+        noisiest = sorted(units(program, context.histograms), key=lambda unit: -unit.noise)
         context.log.suspects = [unit.suspect() for unit in noisiest]
-        widths = (context.config.weight_bits, context.config.activation_bits)
-        narrow = context.config.searches or any(isinstance(bits, int) and bits < 8 for bits in widths)
         if context.config.has_floor:
             self._reach_floor(program, context)
-        elif not narrow:  # few bits are noisy all over the model
+        elif not context.config.is_narrow:  # few bits are noisy all over the model
             self._mend(program, context)
 
     def _mend(self, program: Program, context: Context) -> None:
         check = _probe(context, least=8)
-        quality, clinic = _measure(program, context, check), None
+        quality, clinic = check.compare(context.session(program)), None
         lenience = _FAST_DB * (context.config.effort == "fast")
         for _ in range(_ROUNDS):
             if (level := quality.level_db + lenience) >= self.good_db:
                 return
             if level >= self.poor_db and not self._has_obvious_culprit(program, context, check, quality):
                 return
-            clinic = clinic or _Clinic(context, self.refit, self.dominant)
+            clinic = clinic or _Clinic(Fitter(context, self), self.dominant)
             found = clinic.examine(program)
             total = sum(each.error for each in found)
             culprits = [each for each in found if each.error > self.dominant * total and _may_touch(each.unit, program)]
             dear = quality.level_db < self.poor_db and sum(each.error for each in culprits) > total / 2
             trial, done = clinic.treated(program, culprits, dear)
-            if not done or (after := _measure(trial, context, check)).error > 0.9 * quality.error:
+            if not done or (after := check.compare(context.session(trial))).error > 0.9 * quality.error:
                 return
             _accept(program, context, trial, done)
             quality = after
 
     def _has_obvious_culprit(self, program: Program, context: Context, check: Reference, quality: Quality) -> bool:
         """A full search takes dozens of runs. For a fair result of a large model, one run says whether it may pay."""
-        if context.source.nbytes < _SMALL_BYTES:
+        if context.original.is_small:
             return True
-        activations = (unit for unit in units(program, context) if unit.first.role == "activation")
+        activations = (unit for unit in units(program, context.histograms) if unit.first.role == "activation")
         noisiest = sorted(activations, key=lambda unit: -unit.noise)[:_SCREENED]
         names = (name for unit in noisiest for name in unit.tensors)
-        return Diagnosis(context, check, self.dominant).error_of(program, names) > 2 * self.dominant * quality.error
+        return _diagnosis(context, check, self.dominant).error_of(program, names) > 2 * self.dominant * quality.error
 
     def _reach_floor(self, program: Program, context: Context) -> None:
         config, clinic = context.config, None
@@ -85,7 +80,7 @@ class Repair(Pass):
         for round in range(_FLOOR_ROUNDS):
             if shortfall(quality, config) <= 0:
                 break
-            clinic = clinic or _Clinic(context, self.refit, self.dominant / 3)
+            clinic = clinic or _Clinic(Fitter(context, self), self.dominant / 3)
             found = clinic.examine(program)
             total = sum(each.error for each in found)
             curable = [each for each in found if _may_touch(each.unit, program) and clinic.has_hope(each.unit)]
@@ -104,27 +99,22 @@ class Repair(Pass):
                 "Lower the floor, or give more data."
             )
         vars(program).update(vars(finished))
+        program.plan.finished = True
 
     def _finished(self, program: Program, context: Context) -> tuple[Program, Quality]:
         """The program as it would be handed over. Diagnosis needs it unfinished, as finishing mixes the errors."""
-        if any(slot.format.bits < 8 for slot in program.plan.slots.values()) and self.finishing:
-            finished, unbound = serialize.copy(program), copy.copy(context)
-            unbound.config = context.config.model_copy(update={"min_sqnr": None, "max_drop": None})
-            for step in self.finishing:
-                step.run(finished, unbound)
-            candidates = [finished, program]
-        else:
-            candidates = [program]
-        measured = [(each, _measure(each, context, context.reference)) for each in candidates]
+        fitter, narrow = Fitter(context, self), any(slot.format.bits < 8 for slot in program.plan.slots.values())
+        candidates = [fitter.finished(program, on_record=True), program] if narrow and fitter.finishes else [program]
+        measured = [(each, context.reference.compare(context.session(each))) for each in candidates]
         return min(measured, key=lambda pair: shortfall(pair[1], context.config))
 
 
 class _Clinic:
     """Examines and treats the versions of one program."""
 
-    def __init__(self, context: Context, refit: tuple[Pass, ...], resolution: float) -> None:
-        self.context, self.refit = context, refit
-        self.diagnosis = Diagnosis(context, _probe(context, least=2), resolution)
+    def __init__(self, fitter: Fitter, resolution: float) -> None:
+        self.fitter, self.context = fitter, fitter.context
+        self.diagnosis = _diagnosis(self.context, _probe(self.context, least=2), resolution)
         self.total = 0.0  # the error before any repair
         self.incurable: set[tuple[str, int]] = set()
 
@@ -174,8 +164,8 @@ class _Clinic:
             slots = [trial.plan.slots[name] for name in each.unit.tensors if name in trial.plan.slots]
             if (now := remedy.apply(trial, self.context, slots)) is not None:
                 tried[each] = now
-        for step in self.refit if tried else ():
-            step.run(trial, self.context)
+        if tried:
+            self.fitter.catch_up(trial)
         return trial, tried
 
     def _healed(self, before: Program, after: Program, tried: Tried) -> list[Finding]:
@@ -206,14 +196,17 @@ def _probe(context: Context, least: int) -> Reference:
     reference = context.reference
     per_sample = sum(output.size for batch in reference.wanted for output in batch) / reference.samples
     count = max(least, 32 if per_sample < 100 else 8 if per_sample < 1000 else 4 if per_sample < 5000 else 1)
-    count = 64 if context.source.nbytes < _SMALL_BYTES else count // (2 if context.config.effort == "fast" else 1)
+    count = 64 if context.original.is_small else count // (2 if context.config.effort == "fast" else 1)
     # What misses a floor may be the clipping of values that calibration never saw.
     data = reference.data if context.config.has_floor else context.data
-    return Reference(Session(context.source), data.sample(count), reference.batch_size)
+    return context.original.reference(data.sample(count))
 
 
-def _measure(program: Program, context: Context, reference: Reference) -> Quality:
-    return reference.compare(Session(emit(program, context.target), context.mode))
+def _diagnosis(context: Context, probe: Reference, resolution: float) -> Diagnosis:
+    def advance(done: int) -> None:
+        context.progress(f"{context.log.stage}: measuring quantizers", done, 0)
+
+    return Diagnosis(probe, context.histograms, resolution, advance)
 
 
 def _may_touch(unit: Unit, program: Program) -> bool:

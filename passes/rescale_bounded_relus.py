@@ -11,13 +11,14 @@ from qcompiler.ir import ops
 from qcompiler.ir.channels import trace
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.program import Node, Program
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 
 @dataclass(frozen=True)
 class RescaleBoundedRelus(Pass):
     """Scale the layers around each Clip(0, bound) so that its bound is a power of two."""
 
+    runs_as = "rewrite"
     optional = True
 
     def run(self, program: Program, context: Context) -> None:

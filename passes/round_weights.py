@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompiler.fitting.layers import as_matrices, error_metric, moments_of, weighted_layers
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
 from qcompiler.ir.quantizer import Quantizer
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.calibrate import moments_of, weighted_layers
+from qcompiler.job.context import Context, Pass
 from qcompiler.quantizers.rounding import regularized, round_with_feedback
 from qcompiler.runtime.statistics import Moments
 from qcompiler.threads import in_threads
@@ -21,6 +21,8 @@ from qcompiler.threads import in_threads
 @dataclass(frozen=True)
 class RoundWeights(Pass):
     """Round with error feedback wherever `calibrate` gathered a covariance. A shared weight serves all its layers."""
+
+    runs_as = "fit"
 
     def run(self, program: Program, context: Context) -> None:
         users: dict[str, list[tuple[Layer, Moments]]] = defaultdict(list)
@@ -41,14 +43,6 @@ class RoundWeights(Pass):
             context.progress(context.log.stage, done, len(users))
 
 
-def as_matrices(layer: Layer, quantizer: Quantizer) -> tuple[Array, Array]:
-    """The scale and the zero point of each weight, laid out like the layer's matrix."""
-    shape = layer.weight.values.shape
-    spread = (quantizer.spread(each, shape) for each in (quantizer.scale, quantizer.zero_point))
-    scale, zero_point = (layer.to_matrix(np.broadcast_to(each, shape)) for each in spread)
-    return scale, zero_point
-
-
 def _round(layer: Layer, quantizer: Quantizer, users: list[tuple[Layer, Moments]]) -> Array:
     weights, (scale, zero_point) = layer.matrix, as_matrices(layer, quantizer)
     integers = np.empty(weights.shape, quantizer.dtype)
@@ -60,9 +54,3 @@ def _round(layer: Layer, quantizer: Quantizer, users: list[tuple[Layer, Moments]
             weights[columns], scale[columns], zero_point[columns], quantizer, metric
         )
     return layer.from_matrix(integers)
-
-
-def error_metric(layer: Layer, moments: Moments, index: int) -> Array:
-    """The covariance; or, with no bias to take up the mean error, the plain second moment."""
-    mean = moments.mean[:, moments.blocks[index]]
-    return moments.covariance(index) + (0 if layer.bias is not None else mean[:, :, None] * mean[:, None, :])

@@ -10,8 +10,8 @@ from qcompiler.ir import ops
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, Tensor
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.preview import placed
+from qcompiler.job.context import Context, Pass
+from qcompiler.passes.place import placed
 from qcompiler.quantizers.activations import fit_activation, noise_share
 from qcompiler.quantizers.histogram import Histogram
 
@@ -22,7 +22,9 @@ _GAINS = np.exp2(np.arange(16) / 16).astype(np.float32)
 class ScaleInputs(Pass):
     """Stretch each input over its grid with a Mul, and undo that in the first layers. Callers see no change."""
 
+    runs_as = "rewrite"
     optional = True
+
     least_gain_db: float = 1.0
 
     def run(self, program: Program, context: Context) -> None:

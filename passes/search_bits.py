@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from qcompiler.errors import ConfigError, RequirementError, suggestion
+from qcompiler.fitting.fitter import Fitter
 from qcompiler.ir.plan import Bits
 from qcompiler.ir.program import Program
-from qcompiler.passes import search_space
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.latency_budget import LatencySearch
-from qcompiler.passes.schedule import ledger_of, reordered
-from qcompiler.passes.trial_quality import TrialQuality
-from qcompiler.passes.trials import Trials
+from qcompiler.job.context import Context, Pass
+from qcompiler.job.counting import ledger_of, reordered
+from qcompiler.passes.correct_biases import CorrectBiases
+from qcompiler.passes.fit_ranges import FitRanges
+from qcompiler.passes.quantize_biases import QuantizeBiases
+from qcompiler.passes.round_weights import RoundWeights
 from qcompiler.resources.ledger import Ledger
 from qcompiler.resources.limits import Limit, limits
+from qcompiler.search import search_space
 from qcompiler.search.choices import Choices
+from qcompiler.search.latency_budget import LatencySearch
 from qcompiler.search.refinement import Refiner
 from qcompiler.search.solver import solve
+from qcompiler.search.trial_quality import TrialQuality
+from qcompiler.search.trials import Trials
 
 _SMALL_MACS, _SMALL_STEPS = 1e8, 200  # a trial of such a model takes a fraction of a second
 # Trials fall short of their estimates mostly because errors build on one another, and a refit undoes part of that.
 _CLOSED_BY_REFIT = 0.3
+_QUICK = (FitRanges(), RoundWeights(), CorrectBiases(), QuantizeBiases())
 
 
 @dataclass(frozen=True)
 class SearchBits(Pass):
     """With a budget, or candidates and a floor: solve for the widths, and correct the choice by measuring it."""
 
-    placing: tuple[Pass, ...] = field(default=(), repr=False)  # from `place` to here, to run again for new widths
-    following: tuple[Pass, ...] = field(default=(), repr=False)  # the rest of the pipeline, which trials draw on
+    runs_as = "once"
+    needed_as = "search"
+
     trials: int = 4  # measured after the first solution and the uniform widths; three times as many for a small model
     bisections: int = 5
 
@@ -42,7 +49,9 @@ class SearchBits(Pass):
         context.log.limits = [] if config.budget is None else limits(config.budget, ledger)
         if context.remainder is not None and config.budget is not None:
             context.log.warn("The budget counts only the part of the model that ONNX Runtime can run.")
-        trials = Trials(program, context, self.placing, self.following)
+        fitter = Fitter(context, self)
+        fitter.later = fitter.later or list(_QUICK)  # `run_passes` may stop here
+        trials = Trials(program, fitter)
         timed = config.budget is not None and config.budget.latency is not None
         latency = LatencySearch(program, context, ledger, trials) if timed else None
         if config.widths is not None:

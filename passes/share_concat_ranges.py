@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 
 @dataclass(frozen=True)
 class ShareConcatRanges(Pass):
     """Tie to a Concat's output the inputs that nothing else reads, and so have no use for a finer grid."""
 
+    runs_as = "fit"
     optional = True
 
     def run(self, program: Program, context: Context) -> None:

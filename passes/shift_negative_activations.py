@@ -11,8 +11,8 @@ from qcompiler.ir import ops, serialize
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, kind
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.preview import placed
+from qcompiler.job.context import Context, Pass
+from qcompiler.passes.place import placed
 from qcompiler.quantizers import grids
 from qcompiler.quantizers.histogram import Histogram
 
@@ -23,7 +23,9 @@ _SIDES = {"SAME_UPPER": np.floor, "SAME_LOWER": np.ceil}
 class ShiftNegativeActivations(Pass):
     """Add a constant in the activation's kernel so that its output is unsigned, and take it out of the next biases."""
 
+    runs_as = "rewrite"
     optional = True
+
     deepest: float = 0.5  # the dip, as a share of the peak, beyond which too little is gained
 
     def run(self, program: Program, context: Context) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.program import Node, Program
-from qcompiler.passes.base import Context, Pass
-from qcompiler.passes.preview import placed
+from qcompiler.job.context import Context, Pass
+from qcompiler.passes.place import placed
 from qcompiler.quantizers.histogram import Histogram
 
 
@@ -17,6 +17,7 @@ from qcompiler.quantizers.histogram import Histogram
 class ShiftSoftmaxInputs(Pass):
     """Centre the logits on zero through the bias of the layer that makes them."""
 
+    runs_as = "rewrite"
     optional = True
 
     def run(self, program: Program, context: Context) -> None:

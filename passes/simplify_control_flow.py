@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qcompiler.ir.program import Node, Program, is_constant, kind, producer, scalar
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 
 @dataclass(frozen=True)
 class SimplifyControlFlow(Pass):
     """Replace an If on a constant with its branch. Let a loop's body read a constant that is only handed round."""
+
+    runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
         for node in program.nodes("If", "Loop", "Scan"):

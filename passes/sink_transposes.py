@@ -9,7 +9,7 @@ import numpy as np
 from qcompiler.ir import ops
 from qcompiler.ir.composites import reduced_axes
 from qcompiler.ir.program import Node, Program, Tensor, given, is_constant, kind, producer, rank, rewrite, value
-from qcompiler.passes.base import Context, Pass
+from qcompiler.job.context import Context, Pass
 
 _CHANNELS_FIRST = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "BatchNormalization", "InstanceNormalization")
 
@@ -17,6 +17,8 @@ _CHANNELS_FIRST = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "BatchNorm
 @dataclass(frozen=True)
 class SinkTransposes(Pass):
     """Move each Transpose that follows a convolution past the ops that work in any layout; merge those that meet."""
+
+    runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
         spatial: set[str] = set()  # tensors in a convolution's layout

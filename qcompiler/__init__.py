@@ -31,31 +31,31 @@ if TYPE_CHECKING:
     from qcompiler.api.inspect import inspect
     from qcompiler.api.prune import prune
     from qcompiler.api.quantize import default_pipeline, quantize, run_passes
-    from qcompiler.api.result import Result
     from qcompiler.api.retraining import prepare_qat, to_onnx, to_torch
     from qcompiler.api.sweep import sweep
     from qcompiler.api.synthesize import synthesize
     from qcompiler.budget import Budget
     from qcompiler.config import Config, RangeSearch, Rule, Select
     from qcompiler.data import Preprocess
+    from qcompiler.interpreter.ops import register_op
     from qcompiler.ir.program import Program
-    from qcompiler.passes.base import Context, Pass
+    from qcompiler.job.context import Context, Pass
+    from qcompiler.job.result import Result
     from qcompiler.report.schema import Report
     from qcompiler.targets.conformance import Violation
     from qcompiler.targets.schema import Target
-    from qcompiler.training.ops import register_op
     from qcompiler.training.quantizers import TrainableQuantizer, register_quantizer
 
 _HOMES = {
     "Budget": "budget",
     "Config": "config",
-    "Context": "passes.base",
-    "Pass": "passes.base",
+    "Context": "job.context",
+    "Pass": "job.context",
     "Preprocess": "data",
     "Program": "ir.program",
     "RangeSearch": "config",
     "Report": "report.schema",
-    "Result": "api.result",
+    "Result": "job.result",
     "Rule": "config",
     "Select": "config",
     "Target": "targets.schema",
@@ -72,7 +72,7 @@ _HOMES = {
     "inspect": "api.inspect",
     "prune": "api.prune",
     "quantize": "api.quantize",
-    "register_op": "training.ops",
+    "register_op": "interpreter.ops",
     "register_quantizer": "training.quantizers",
     "run_passes": "api.quantize",
     "sweep": "api.sweep",
@@ -131,7 +131,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("qcompiler.targets")
     if name not in _HOMES:
         raise AttributeError(f"module 'qcompiler' has no attribute '{name}'")
-    if _HOMES[name].startswith("training"):
+    if _HOMES[name].startswith(("interpreter", "training")):
         extras.require("torch", f"qcompiler.{name}")
     return getattr(importlib.import_module(f"qcompiler.{_HOMES[name]}"), name)
 

@@ -332,6 +332,13 @@ class Config(_Settings):
         return any(search.method == "hessian" for search in self.searches_for_ranges)
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether the whole model may get fewer than 8 bits."""
+        return self.searches or any(
+            isinstance(bits, int) and bits < 8 for bits in (self.weight_bits, self.activation_bits)
+        )
+
+    @property
     def has_floor(self) -> bool:
         return self.min_sqnr is not None or self.max_drop is not None
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 import qcompiler as qc
-from qcompiler import pipeline
-from qcompiler.api.opening import open_job
 from qcompiler.config import resolve
+from qcompiler.fitting import runner
+from qcompiler.job.counting import ledger_of
+from qcompiler.job.opening import open_job
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.place import Place
-from qcompiler.passes.schedule import ledger_of
 from tests.graphs import model, samples
 
 QUICK = {"sensitivity": "measured", "effort": "fast"}  # no torch, and no refinement
@@ -46,8 +46,7 @@ def compiled(proto, count=64, **options):
 
 def placed(proto, **options):
     program, context = open_job(proto, samples(proto, 2), resolve(None, options))
-    pipeline.run([Canonicalize(), Place()], program, context)
-    return program, context
+    return program, runner.run([Canonicalize(), Place()], program, context)
 
 
 def ledger(proto, **options):

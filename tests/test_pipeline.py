@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import qcompiler as qc
-from qcompiler import pipeline as passes
+from qcompiler.passes import STANDARD
 from qcompiler.passes.calibrate import Calibrate
 from tests.graphs import assert_same_outputs, model, op_types, positive, samples
 from tests.plans import activation_ranges, stored_weight
@@ -208,7 +208,7 @@ def test_a_broken_registered_pass_matters_only_when_it_is_on(tmp_path, monkeypat
 
 
 def test_the_docs_name_every_pass_and_only_public_names_that_exist():
-    for step in (*passes._OPENING, *passes._REWRITING, *passes._FITTING):
+    for step in STANDARD:
         assert f"| `{step.name}` |" in DOCS
     for owner, name in re.findall(r"`(program|context)\.(\w+)", DOCS):
         public = qc.Program if owner == "program" else qc.Context

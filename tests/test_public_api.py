@@ -18,6 +18,8 @@ from pydantic import BaseModel
 
 import qcompiler as qc
 from qcompiler.cli import app
+from tests.networks import compiled, residual
+from tests.plans import activation_ranges
 
 FROZEN = Path(__file__).parent / "fixtures" / "public_api.json"
 COMMANDS = typer.main.get_command(app).commands
@@ -90,9 +92,8 @@ def of_result(name, function):
     if not inspect.isclass(kind) or not kind.__module__.startswith("qcompiler") or kind.__name__ in qc.__all__:
         return {}
     facts = of_class(f"{name}()", kind)
-    if inspect.isfunction(kind.__init__) and not issubclass(kind, BaseModel):
-        report = kind.__init__.__globals__.get(kind.__init__.__annotations__.get("report"))
-        facts |= {} if report is None else of_class(f"{name}().report", report)
+    for report in records_in(next(iter(vars(kind).get("__orig_bases__", ())), None)):
+        facts |= of_class(f"{name}().report", report)
     return facts
 
 
@@ -154,6 +155,40 @@ def test_nothing_public_has_gone_or_changed():
 def test_an_addition_is_allowed_and_a_change_is_not(later, allowed):
     frozen = of_function("f", lambda model, data=None, *, seed=0: None)
     assert (breaches(frozen, of_function("f", later)) == []) == allowed
+
+
+def test_what_pass_authors_rely_on():
+    """The names of passes only grow, and those that were there keep their order."""
+    released = """canonicalize apply_rules fold_batch_norm collapse_linear collapse_residuals rescale_bounded_relus
+        balance_channels shift_negative_activations shift_softmax_inputs scale_inputs adopt_quantizers refuse_ops place
+        check_rules calibrate share_concat_ranges weigh_by_hessian search_bits fit_ranges round_weights
+        correct_second_moments correct_biases correct_activation_biases quantize_biases repair refit_layers refine
+        schedule"""
+    names = [step.name for step in qc.default_pipeline(effort="max", passes=dict.fromkeys(released.split(), True))]
+    assert [name for name in names if name in released.split()] == released.split()
+    assert qc.Pass.after == "fold_batch_norm"
+
+    class Author(qc.Pass):
+        def run(self, program, context):
+            slots = program.plan.slots
+            assert [(slots[name].role, slots[name].format.bits) for name in ("x", "w1")] == [
+                ("activation", 8),
+                ("weight", 8),
+            ]
+            slots["x"].bounds = (-8.0, 8.0)
+            context.log.changed("x", "pinned")
+            context.log.declined("w1", "no need")
+            context.log.note("A note.")
+            context.log.warn("A warning.")
+
+    pipeline = qc.default_pipeline()
+    pipeline.insert(pipeline.index("calibrate"), Author())
+    result = compiled(residual(), pipeline=pipeline)
+    assert activation_ranges(result.model)["x"][:2] == pytest.approx((-8, 8), abs=0.05)
+    events = [(each.kind, each.subject, each.text) for each in result.report.events if each.stage == "author"]
+    assert events == [("changed", "x", "pinned"), ("declined", "w1", "no need")]
+    assert "A note." in result.report.notes
+    assert "A warning." in result.report.warnings
 
 
 def test_each_command_is_a_function():

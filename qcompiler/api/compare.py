@@ -11,10 +11,6 @@ from typing import Any
 import onnx
 
 from qcompiler import frontends
-from qcompiler.api.opening import open_job
-from qcompiler.api.reporting import check_report, write_report
-from qcompiler.api.result import Result
-from qcompiler.api.runs import run_of
 from qcompiler.comparison import compare_models, conformed
 from qcompiler.config import resolve
 from qcompiler.data import InputSpec, open_data
@@ -22,7 +18,11 @@ from qcompiler.errors import ConfigError, DataError, ModelError
 from qcompiler.files import PathLike
 from qcompiler.ir import ops
 from qcompiler.ir.model import Array, Model, graphs
-from qcompiler.passes.base import Progress
+from qcompiler.job.job import Progress, silent
+from qcompiler.job.opening import open_job
+from qcompiler.job.reporting import check_report, write_report
+from qcompiler.job.result import Result
+from qcompiler.job.runs import run_of
 from qcompiler.report.comparison import Comparison
 from qcompiler.runtime.session import Session
 
@@ -48,25 +48,25 @@ def compare(
     Each of `metrics` is a function of (float values, quantized values). `report` is a folder to write a page to.
     """
     _check(quantized, data, samples, metrics)
-    config, progress = resolve(None, {"preprocess": preprocess}), progress or (lambda stage, done, total: None)
+    config, progress = resolve(None, {"preprocess": preprocess}), progress or (silent)
     progress("read", 0, 0)
     sources = [open_data(each, config.preprocess) for each in (data, validation) if each is not None]
     other, files = frontends.load(quantized.model if isinstance(quantized, Result) else quantized)
-    _, context = open_job(model, sources[0], config)
-    if _is_quantized(context.source) and not _is_quantized(other):
+    _, job = open_job(model, sources[0], config)
+    if _is_quantized(job.source) and not _is_quantized(other):
         raise ModelError(f"the first model has quantizers, and the second has none. {_SWAPPED}")
-    other, renamed = conformed(other, context.source)
-    specs = [_narrower(spec, other) for spec in frontends.input_specs(context.source)]
+    other, renamed = conformed(other, job.source)
+    specs = [_narrower(spec, other) for spec in frontends.input_specs(job.source)]
     sets = [source.bind(specs) for source in sources]
     try:
         Session(other, "unoptimized", lean=True).run(next(sets[0].batches(1)).feeds)
     except ModelError as error:
         raise ModelError(f"the quantized model does not run. {error}") from error
-    inputs = [*context.inputs, *files, *sources[-1].paths]
+    inputs = [*job.inputs, *files, *sources[-1].paths]
     check_report(report, inputs)
 
     found = compare_models(
-        context.source,
+        job.source,
         other,
         sets[0],
         validation=next(iter(sets[1:]), None),
@@ -75,7 +75,7 @@ def compare(
         progress=progress,
     )
     notes = [f"The quantized model's '{old}' is taken for '{new}'." for old, new in renamed.items()]
-    if _is_quantized(context.source):
+    if _is_quantized(job.source):
         notes.append("The first model has quantizers too.")
     warnings = dict.fromkeys(text[0].upper() + text[1:] for each in sets for text in each.warnings)
     found = found.model_copy(update={"notes": (*notes, *found.notes), "warnings": (*found.warnings, *warnings)})

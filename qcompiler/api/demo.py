@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
-from qcompiler.api.opening import open_job
-from qcompiler.api.quantize import default_pipeline, finish
-from qcompiler.api.result import Result
+from qcompiler.api.quantize import default_pipeline
 from qcompiler.config import resolve
 from qcompiler.data import open_data
 from qcompiler.files import PathLike
+from qcompiler.fitting.runner import run
 from qcompiler.frontends import input_specs
-from qcompiler.passes.base import Progress
-from qcompiler.pipeline import run
+from qcompiler.job.finishing import finish
+from qcompiler.job.job import Progress
+from qcompiler.job.opening import open_job
+from qcompiler.job.result import Result
 
 _ASSETS = Path(__file__).parents[1] / "assets"
 
@@ -22,10 +24,10 @@ def demo(*, output: PathLike | None = None, progress: Progress | None = None) ->
     config = resolve(None, {"preprocess": "unit"})
     test = _ASSETS / "fashion_test.npz"
     files = _ASSETS / "fashion_cnn.onnx", _ASSETS / "fashion_calibration.npz"
-    program, context = open_job(*files, config, progress, output, [test])
-    context.held_out = open_data(test, config.preprocess).bind(input_specs(context.source))
-    run(default_pipeline(config), program, context)
-    result = finish(program, context)
+    program, job = open_job(*files, config, progress, output, [test])
+    tested = open_data(test, config.preprocess).bind(input_specs(job.source))
+    job = replace(job, split=replace(job.samples, vouching=tested))
+    result = finish(program, run(default_pipeline(config), program, job))
     if output is not None:
         result.save(output)
     return result

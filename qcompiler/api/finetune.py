@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,32 +14,33 @@ import onnx
 from pydantic import Field
 
 from qcompiler import documents
-from qcompiler.api.opening import open_job
 from qcompiler.api.retraining import broken_rules, float_program, lifted, target_of, trainable, verified
 from qcompiler.config import resolve
 from qcompiler.data import Dataset, open_data
-from qcompiler.errors import DataError, ModelError, OutputError, VerificationError
+from qcompiler.errors import DataError, ModelError, VerificationError
 from qcompiler.extras import require
 from qcompiler.files import PathLike, check_output
-from qcompiler.frontends import input_specs
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Model
-from qcompiler.passes.base import Context, Progress
-from qcompiler.qdq.saving import save
+from qcompiler.job.job import Job, Progress
+from qcompiler.job.opening import open_job
+from qcompiler.job.refining import check_checkpoint
+from qcompiler.job.result import Outcome
+from qcompiler.job.split import Share, Split
 from qcompiler.report.training import TrainingReport
 from qcompiler.runtime.validation import validate
 from qcompiler.training_options import Augment, Seconds
 
 if TYPE_CHECKING:
-    from qcompiler.api.detailing import Detailing
+    from qcompiler.comparison.detailing import Detailing
+    from qcompiler.distributed.devices import World
     from qcompiler.training.checkpoint import Checkpoint
-    from qcompiler.training.devices import World
     from qcompiler.training.finetuning import Finetuning
     from qcompiler.training.loop import Loop, Standing
 
 _RATE = 0.015  # of a unit, at the peak
 _EPOCHS = 10
-_HELD_OUT, _MOST_HELD_OUT, _FEW_HELD_OUT = 0.1, 1000, 32
+_JUDGING = Share(0.1, 1000, few=32)
 
 
 class _Options(documents.Document):
@@ -54,26 +55,8 @@ class _Options(documents.Document):
     seed: int = Field(0, ge=0, lt=2**32)
 
 
-class Finetuned:
+class Finetuned(Outcome[TrainingReport]):
     """A verified model that is no worse than the one that was given, and the report on its training."""
-
-    def __init__(self, model: Model, report: TrainingReport, inputs: Sequence[Path]) -> None:
-        self._model, self.report, self._inputs = model, report, inputs
-        self._page = report
-
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        return self._model.to_proto()
-
-    def save(self, path: PathLike) -> None:
-        """Write the model, whole or not at all, and never over one of its own inputs. Edits to `model` are kept."""
-        save(Model.from_proto(self.model) if "model" in vars(self) else self._model, path, self._inputs)
-
-    def __repr__(self) -> str:
-        return str(self.report)
-
-    def _repr_html_(self) -> str:
-        return self._page._repr_html_()
 
 
 def finetune(
@@ -105,30 +88,34 @@ def finetune(
     settings = documents.validate(_Options, {k: v for k, v in options.items() if v is not None}, "options")
     if data is None:
         raise DataError("training needs data: samples with labels, or samples alone and a teacher.")
-    from qcompiler.training.devices import joined
+    from qcompiler.distributed.devices import joined
 
     with joined(device) as world:
-        job = _Job(settings, world, began)
+        training = _Training(settings, world, began)
         path = checkpoint if checkpoint is not None or output is None else f"{output}.checkpoint"
-        world.ask_leader(lambda: job.detail(report, tensorboard, [model, data, teacher, output, path]))
-        job.open(model, data, teacher, preprocess, progress if world.leads else None, output if world.leads else None)
-        world.ask_leader(lambda: job.details.follow(job.context) if job.details else None)
-        result = job.run(None if path is None else job.checkpoint(Path(path), output))
-        if job.details is not None:
+        world.ask_leader(lambda: training.detail(report, tensorboard, [model, data, teacher, output, path]))
+        training.open(
+            model, data, teacher, preprocess, progress if world.leads else None, output if world.leads else None
+        )
+        world.ask_leader(lambda: training.details.follow(training.job) if training.details else None)
+        result = training.run(None if path is None else training.checkpoint(Path(path)))
+        if training.details is not None:
             call = {"data": data, "teacher": teacher, "output": output, "preprocess": preprocess}
             call |= {"device": str(device), **vars(settings)}
-            result._page = job.details.of_training(result.report, result._model, job.teacher, job.context, model, call)
+            result._page = training.details.of_training(
+                result.report, result._model, training.teacher, training.job, model, call
+            )
         if output is not None:
             world.ask_leader(lambda: result.save(output))
-        world.ask_leader(lambda: job.details.write(result._page) if job.details else None)
+        world.ask_leader(lambda: training.details.write(result._page) if training.details else None)
         if path is not None and checkpoint is None and world.leads:
             with contextlib.suppress(OSError):
                 Path(path).unlink()
         return result
 
 
-class _Job:
-    context: Context
+class _Training:
+    job: Job
     finetuning: Finetuning
     data: Dataset
     teacher: Model | None = None
@@ -139,7 +126,7 @@ class _Job:
 
     def detail(self, report: PathLike | None, tensorboard: PathLike | None, others: Sequence[object]) -> None:
         if report is not None or tensorboard is not None:
-            from qcompiler.api.detailing import Detailing
+            from qcompiler.comparison.detailing import Detailing
 
             self.details = Detailing(report, tensorboard, others)
 
@@ -160,56 +147,53 @@ class _Job:
         settings, config = self.settings, resolve(None, {"preprocess": preprocess})
         source = open_data(data, config.preprocess)
         named = [Path(teacher)] if isinstance(teacher, str | Path) else []
-        self.context = context = open_job(model, source, config, progress, output, named)[1]
-        if teacher is None and not context.data.has_labels:
+        job = open_job(model, source, config, progress, output, named)[1]
+        if teacher is None and not job.data.has_labels:
             raise DataError(
                 "the data has no labels, so there is nothing to learn from. Add a `labels` array or a sub-folder for "
                 "each class, or give the float model as --teacher."
             )
-        program, target, taught = lifted(context), target_of(context.source), None
-        context.target = target or context.target
+        program, target, taught = lifted(job), target_of(job.source), None
+        job = replace(job, target=target or job.target)
         if teacher is not None:
             original, other = float_program(teacher, None if _is_onnx(teacher) else source)
-            context.inputs = [*context.inputs, *other.inputs]
+            job = replace(job, inputs=[*job.inputs, *other.inputs])
             start_from(program, original)
             taught = QuantizedModule(original).eval().to(self.world.device), serialize.write(original)
             self.teacher = other.source
         if output is not None:
-            check_output(output, context.inputs)
-        module = trainable(program, context, settings.weight_training, settings.activation_training, target)
+            check_output(output, job.inputs)
+        module = trainable(program, job, settings.weight_training, settings.activation_training, target)
         if not list(module.parameters()):
             raise ModelError("the model has no float or dequantized weights, so there is nothing to train.")
-        whole = source.bind(input_specs(context.source))
-        self.data, held_out = whole.split(settings.validation or _held_out_share(len(whole)), settings.seed)
-        context.progress("validate", 0, 0)
+        whole = job.samples.fitting
+        split = Split.of(whole, settings.seed, settings.validation or _JUDGING.of(len(whole)))
+        self.job, self.data = replace(job, split=split), split.fitting
+        job.progress("validate", 0, 0)
         started = time.monotonic()
         self.finetuning = Finetuning(
-            module.to(self.world.device), context.source, taught, held_out, context.batch_size, context.mode
+            module.to(self.world.device), job.source, taught, split.judging or whole, job.batch_size, job.mode
         )
         verified(module)  # whatever would stop the result from being written does so before the training
         self.ending = 2 * (time.monotonic() - started) + 0.3
         self.finetuning.augment(settings.augment, self.data)
-        models = [context.source, *([taught[1]] if taught else [])]
+        models = [job.source, *([taught[1]] if taught else [])]
         self.identity = job_of(vars(settings) | {"time_limit": 0, "epochs": 0}, models, whole)
 
-    def checkpoint(self, path: Path, output: PathLike | None) -> Checkpoint:
+    def checkpoint(self, path: Path) -> Checkpoint:
         from qcompiler.training.checkpoint import Checkpoint
 
-        if output is not None and path.resolve() == Path(output).resolve():
-            raise OutputError(f"'{path}' is both the checkpoint and the output. Choose another path for one of them.")
-        self.world.ask_leader(lambda: check_output(path, self.context.inputs))
+        self.world.ask_leader(lambda: check_checkpoint(path, self.job))
         return Checkpoint(path, self.identity)
 
     def run(self, checkpoint: Checkpoint | None) -> Finetuned:
-        from qcompiler.training.batches import Batches
+        from qcompiler.interpreter.batches import Batches
         from qcompiler.training.loop import Loop
         from qcompiler.training.optimizer import ScaledAdam, units
         from qcompiler.training.schedule import Schedule
 
-        settings, context, finetuning = self.settings, self.context, self.finetuning
-        batches = Batches(
-            self.data, settings.batch_size, settings.seed, self.world, 1 if context.batch_size == 1 else None
-        )
+        settings, job, finetuning = self.settings, self.job, self.finetuning
+        batches = Batches(self.data, settings.batch_size, settings.seed, self.world, 1 if job.batch_size == 1 else None)
         optimizer = ScaledAdam(units(finetuning.module), _RATE * settings.learning_rate)
         epochs = settings.epochs or (None if settings.time_limit else _EPOCHS)
         spent = time.monotonic() - self.began + self.ending
@@ -223,12 +207,12 @@ class _Job:
             schedule,
             self.world,
             checkpoint,
-            context.progress,
+            job.progress,
             rounds=4 if seconds is None or seconds > 20 * self.ending else 1,
             watch=self._watch,
         )
         standing = loop.run(self.world.ask_leader(lambda: finetuning.before.cost))
-        context.progress("verify", 0, 0)
+        job.progress("verify", 0, 0)
         return self._result(loop, standing, batches.per_epoch)
 
     def _watch(self, standing: Standing, ended: bool) -> None:
@@ -236,7 +220,7 @@ class _Job:
         figures = {"held-out loss": lambda cost: cost[1]}
         if before.top1 is not None:
             figures["held-out top-1, %"] = lambda cost: -cost[0]
-        self.context.log.trained(standing.curves(ended, before.cost, figures))
+        self.job.log.trained(standing.curves(ended, before.cost, figures))
 
     def _judge(self) -> tuple[float, float]:
         from qcompiler.training.writeback import to_model
@@ -244,12 +228,12 @@ class _Job:
         try:
             return self.finetuning.validate(to_model(self.finetuning.module)).cost
         except VerificationError as error:
-            self.context.log.warn(f"A state was passed over: {error}")
+            self.job.log.warn(f"A state was passed over: {error}")
             return math.inf, math.inf
 
     def _result(self, loop: Loop, standing: Standing, per_epoch: int) -> Finetuned:
-        finetuning, log = self.finetuning, self.context.log
-        model, after, kept = self.context.source, finetuning.before, 0
+        finetuning, log = self.finetuning, self.job.log
+        model, after, kept = self.job.source, finetuning.before, 0
         if standing.best_step:
             trained = verified(finetuning.module)
             if (result := finetuning.validate(trained)).cost <= after.cost:
@@ -257,11 +241,17 @@ class _Job:
         if not kept:
             validate(model, model)
             advice = "Give more data or time, or another --learning-rate." if standing.step else "Give it more time."
-            log.warn(f"Training did not improve the model on the held-out samples, so it is as it came. {advice}")
+            log.warn(
+                f"Training did not improve the model on the held-out samples, so it is as it came. {advice}",
+                "short_training",
+            )
         for warning in broken_rules(model, finetuning.module.target):
-            log.warn(warning)
+            log.warn(warning, "broken_rules")
         if standing.skipped:
-            log.warn(f"{standing.skipped} steps were skipped, as their loss was not finite. Lower --learning-rate.")
+            log.warn(
+                f"{standing.skipped} steps were skipped, as their loss was not finite. Lower --learning-rate.",
+                "training_diverges",
+            )
         sources = {"labels": finetuning.objective.labels, "teacher": finetuning.teacher}
         report = TrainingReport(
             learned_from=tuple(name for name, used in sources.items() if used is not None),
@@ -277,14 +267,10 @@ class _Job:
             before=finetuning.before,
             after=after,
             warnings=tuple(log.warnings),
+            warning_kinds=dict(log.warnings),
             curves=log.curves,
         )
-        return Finetuned(model, report, self.context.inputs)
-
-
-def _held_out_share(samples: int) -> float:
-    """A tenth; but more of a few samples, to judge by, and less of many, to judge quickly."""
-    return min(max(_HELD_OUT, _FEW_HELD_OUT / samples), 0.25, _MOST_HELD_OUT / samples)
+        return Finetuned(model, report, self.job.inputs)
 
 
 def _is_onnx(model: object) -> bool:

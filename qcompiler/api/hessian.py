@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from qcompiler import documents, extras
-from qcompiler.api.opening import open_job
 from qcompiler.config import resolve
 from qcompiler.data import Preprocess
 from qcompiler.documents import Document, Many, Word
@@ -18,6 +17,7 @@ from qcompiler.ir.layers import Layer, weight_axes, weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.ops import QUANTIZERS
 from qcompiler.ir.program import Program, Tensor, is_constant, kind, position, producer, rank
+from qcompiler.job.opening import open_job
 
 _BATCH = 4
 
@@ -67,17 +67,17 @@ def hessian(
     if data is None:
         raise DataError("a Hessian needs data: a few dozen samples like those that the model will see.")
     config = resolve(None, {"seed": seed, "device": device, "preprocess": preprocess})
-    program, context = open_job(model, data, config)
+    program, job = open_job(model, data, config)
     if any(program.nodes(*QUANTIZERS)):
         raise ModelError("the model is quantized already. Give the float model that it was made from.")
     serialize.infer_types(program)
-    from qcompiler.training.hessian import Hessians, Request
+    from qcompiler.interpreter.hessian import Hessians, Request
 
     requests = {}
     for tensor in _chosen(program, of if isinstance(of, str) else list(options.of)):
         own = _channel_axis(program, tensor) if options.axis is None else options.axis
         requests[tensor.name] = Request(tensor.name, options.per, own, options.per_sample)
-    subset, batch_size = context.data.sample(options.samples), min(context.batch_size, _BATCH)
+    subset, batch_size = job.data.sample(options.samples), min(job.batch_size, _BATCH)
     service = Hessians(
         program, subset, config.seed, config.device, batch_size, options.tolerance, options.max_iterations
     )

@@ -5,23 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qcompiler import frontends, pipeline, targets
+from qcompiler import frontends, targets
 from qcompiler.config import resolve
 from qcompiler.data import open_data
 from qcompiler.files import PathLike
+from qcompiler.fitting import runner
 from qcompiler.ir import serialize
 from qcompiler.ir.opsets import upgrade
 from qcompiler.ir.plan import Plan
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context
+from qcompiler.job.context import Context
+from qcompiler.job.counting import ledger_of, reordered
+from qcompiler.job.split import Split
+from qcompiler.log import Log, listing
+from qcompiler.measure.original import Original
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
 from qcompiler.passes.place import Place
-from qcompiler.passes.schedule import counted_feeds, ledger_of, reordered
 from qcompiler.qdq import metadata
 from qcompiler.qdq.lift import DEQUANTIZE, lift
 from qcompiler.report.inspection import Inspection, Reach
-from qcompiler.report.log import listing
 from qcompiler.resources.ledger import Formats, Ledger, side_bytes
 from qcompiler.runtime.sizes import sizes
 from qcompiler.targets.matching import choose
@@ -47,16 +50,16 @@ def inspect(
     descriptor = targets.load(config.target)
     source = None if data is None else open_data(data, config.preprocess)
     loaded, _ = frontends.load(model, source)
-    context, about = Context(descriptor, config, loaded), metadata.read(loaded.proto)
-    if source is not None:
-        context.calibration = source.bind(frontends.input_specs(loaded))
-    elif about is not None and about.schedule is not None and not config.shape:
-        context.config = config.model_copy(update={"shape": about.schedule.shapes})
+    about, log = metadata.read(loaded.proto), Log()
+    split = None if source is None else Split(source.bind(frontends.input_specs(loaded)))
+    if split is None and about is not None and about.schedule is not None and not config.shape:
+        config = config.model_copy(update={"shape": about.schedule.shapes})
     if about is not None and about.target and target is None:
         if about.target in targets.names():
-            context.target = targets.load(about.target)
+            descriptor = targets.load(about.target)
         else:
-            context.log.note(f"The model was compiled for '{about.target}'. Give its descriptor with --target.")
+            log.note(f"The model was compiled for '{about.target}'. Give its descriptor with --target.")
+    context = Context(descriptor, config, Original(loaded), split, log=log)
 
     program = serialize.read(upgrade(loaded))
     quantized = any(program.nodes(*DEQUANTIZE))
@@ -66,7 +69,7 @@ def inspect(
             program.plan.groups = _unbroken_groups(program, context)
     prepared = serialize.copy(program)
     prepared.plan = Plan()
-    pipeline.run([Canonicalize(), FoldBatchNorm()], prepared, context)
+    runner.run([Canonicalize(), FoldBatchNorm()], prepared, context)
     if not quantized:
         program = serialize.copy(prepared)
         program.plan.groups = _unbroken_groups(program, context)
@@ -81,7 +84,7 @@ def _unbroken_groups(program: Program, context: Context) -> list[tuple[str, ...]
 
 
 def _inspection(program: Program, prepared: Program, context: Context, quantized: bool) -> Inspection:
-    own = Ledger(program, context.target, sizes(program, counted_feeds(context)))
+    own = Ledger(program, context.target, sizes(program, context.example))
     if own.uncounted:
         context.log.note(f"The MACs of {listing(own.uncounted)} are left out: their shapes vary inside a subgraph.")
     if opaque := [node.name for node in program.nodes(*_INTEGER_OPS)]:

@@ -3,52 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import onnx
-
-from qcompiler import documents, extras, pipeline
-from qcompiler.api.opening import open_job
-from qcompiler.api.reporting import check_report, write_report
-from qcompiler.api.runs import run_of
+from qcompiler import documents, extras
 from qcompiler.config import Select, resolve
 from qcompiler.errors import DataError, ModelError
 from qcompiler.files import PathLike
+from qcompiler.fitting import runner
 from qcompiler.ir import serialize
-from qcompiler.ir.model import Array, Model
+from qcompiler.ir.model import Array
 from qcompiler.ir.ops import QUANTIZERS
-from qcompiler.passes.base import Progress
+from qcompiler.job.job import Progress
+from qcompiler.job.opening import open_job
+from qcompiler.job.reporting import check_report, write_report
+from qcompiler.job.result import Outcome
+from qcompiler.job.runs import run_of
+from qcompiler.job.split import Share, Split
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.pruning.options import Options
 from qcompiler.pruning.pruner import Pruner
-from qcompiler.pruning.verification import verify
-from qcompiler.qdq.saving import save
+from qcompiler.pruning.verification import report_on
 from qcompiler.report.pruning import PruningReport
 
-_HELD_OUT, _MOST_HELD_OUT = 0.2, 256
+_VOUCHING = Share(0.2, 256)
 
 
-class Pruned:
+class Pruned(Outcome[PruningReport]):
     """A verified float model with fewer channels, and the report on it."""
-
-    def __init__(self, model: Model, report: PruningReport, inputs: Sequence[Path]) -> None:
-        self._model, self.report, self._inputs = model, report, inputs
-
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        return self._model.to_proto()
-
-    def save(self, path: PathLike) -> None:
-        """Write the model, whole or not at all, and never over one of its own inputs. Edits to `model` are kept."""
-        save(Model.from_proto(self.model) if "model" in vars(self) else self._model, path, self._inputs)
-
-    def __repr__(self) -> str:
-        return str(self.report)
-
-    def _repr_html_(self) -> str:
-        return self.report._repr_html_()
 
 
 def prune(
@@ -80,18 +62,18 @@ def prune(
     pruner = open_pruner(
         model, data, options, {"target": target, "seed": seed, "preprocess": preprocess}, progress, output
     )
-    context = pruner.context
-    spared = [*context.inputs, *([] if output is None else [output])]
+    job = pruner.job
+    spared = [*job.inputs, *([] if output is None else [output])]
     check_report(report, spared)
     kept = pruner.choose(options.keep)
     written = serialize.write(pruner.pruned(kept))
-    result = Pruned(written, verify(written, pruner, options.keep, kept), context.inputs)
+    result = Pruned(written, report_on(written, pruner, options.keep, kept), job.inputs)
     if output is not None:
         result.save(output)
     if report is not None:
         flags: dict[str, Any] = given | {"target": target, "seed": seed, "preprocess": preprocess}
         run = run_of("prune", model, data=data, output=output, **flags)
-        result.report = result.report.model_copy(update={"run": run})
+        result.report = result._page = result.report.model_copy(update={"run": run})
     write_report(result.report, report, spared)
     return result
 
@@ -110,13 +92,13 @@ def open_pruner(
     if options.score == "hessian":
         extras.require("torch", "pruning by Hessian scores (but not --score magnitude)")
     config = resolve(None, settings)
-    program, context = open_job(model, data, config, progress, output)
+    program, job = open_job(model, data, config, progress, output)
     if any(node.op in QUANTIZERS for node in program.nodes()):
         raise ModelError("the model is quantized already. Prune the float model, and quantize the result.")
-    if (options.repair or options.score == "hessian") and len(context.data.chunks(1)) > 1:
-        share = min(_HELD_OUT, _MOST_HELD_OUT / len(context.data))
-        context.calibration, context.held_out = context.data.split(share, config.seed)
-    elif not options.repair and options.score != "hessian":  # nothing is fitted
-        context.held_out = context.data.sample(_MOST_HELD_OUT)
-    pipeline.run([Canonicalize()], program, context)
-    return Pruner(program, context, options)
+    if options.repair or options.score == "hessian":
+        split = Split.of(job.data, config.seed, vouching=_VOUCHING.of(len(job.data)))
+    else:  # nothing is fitted
+        split = Split(job.data, vouching=job.data.sample(_VOUCHING.most))
+    job = replace(job, split=split)
+    runner.run([Canonicalize()], program, job)
+    return Pruner(program, job, options)

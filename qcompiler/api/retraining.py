@@ -13,18 +13,22 @@ import onnx
 
 from qcompiler import pipeline as passes
 from qcompiler import targets
-from qcompiler.api.convert import invent_data
-from qcompiler.api.opening import open_job
 from qcompiler.api.quantize import ConfigLike, default_pipeline
 from qcompiler.config import resolve
 from qcompiler.data import Dataset, open_data
 from qcompiler.errors import DataError, ModelError
 from qcompiler.extras import require
 from qcompiler.files import PathLike, check_output
+from qcompiler.fitting import runner
 from qcompiler.frontends import input_specs
 from qcompiler.ir.model import Array, Model
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Pass, Progress
+from qcompiler.job.context import Pass
+from qcompiler.job.job import Job, Progress
+from qcompiler.job.opening import open_job
+from qcompiler.job.runnable import with_invented_data
+from qcompiler.log import listing
+from qcompiler.measure.original import Original
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
 from qcompiler.qdq import metadata
@@ -32,7 +36,6 @@ from qcompiler.qdq.checking import violations
 from qcompiler.qdq.foreign import infer_rules
 from qcompiler.qdq.lift import QUANTIZE, lift
 from qcompiler.qdq.saving import save
-from qcompiler.report.log import listing
 from qcompiler.runtime.validation import validate
 from qcompiler.targets.schema import Target
 
@@ -54,12 +57,12 @@ def to_torch(
     unrounded values; they still round to the file's integers.
     """
     require("torch", "retraining")
-    _, context = open_job(model, None, resolve(None, {}))
-    program = lifted(context)
+    _, job = open_job(model, None, resolve(None, {}))
+    program = lifted(job)
     if float_model is not None:
-        start_from_float(program, float_program(float_model, None)[0], context)
-    module = trainable(program, context, weight_training, activation_training, target_of(context.source))
-    for warning in context.log.warnings:
+        start_from_float(program, float_program(float_model, None)[0], job)
+    module = trainable(program, job, weight_training, activation_training, target_of(job.source))
+    for warning in job.log.warnings:
         _LOGGER.warning(warning)
     return module
 
@@ -90,11 +93,11 @@ def prepare_qat(
     settings = resolve(config, options)
     steps = passes.checked(default_pipeline(settings) if pipeline is None else pipeline, settings, whole=True)
     inputs = [Path(config)] if isinstance(config, str | os.PathLike) else []
-    program, context = open_job(model, data, settings, progress, None, inputs)
-    passes.run(steps, program, context)
-    for warning in context.log.warnings:
+    program, job = open_job(model, data, settings, progress, None, inputs)
+    runner.run(steps, program, job)
+    for warning in job.log.warnings:
         _LOGGER.warning(warning)
-    return trainable(program, context, weight_training, activation_training, context.target)
+    return trainable(program, job, weight_training, activation_training, job.target)
 
 
 def to_onnx(
@@ -118,26 +121,26 @@ def to_onnx(
     return model.to_proto()
 
 
-def lifted(context: Context) -> Program:
+def lifted(job: Job) -> Program:
     """The job's model, with its quantizers and the rules that they keep to in the plan."""
-    program = lift(context.source)
+    program = lift(job.source)
     infer_rules(program)
     if opaque := [node.name for node in program.nodes(*QUANTIZE, "DynamicQuantizeLinear")]:
-        context.log.warn(
+        job.log.warn(
             f"No gradient passes {listing(opaque)}, whose integers do not go straight to a DequantizeLinear with a "
             "constant float32 scale. The layers before them will not train."
         )
     return program
 
 
-def float_program(model: object, data: object | None) -> tuple[Program, Context]:
+def float_program(model: object, data: object | None) -> tuple[Program, Job]:
     """A model with its constants and BatchNormalization folded."""
-    program, context = open_job(model, data, resolve(None, {}))
-    passes.run([Canonicalize(), FoldBatchNorm()], program, context)
-    return program, context
+    program, job = open_job(model, data, resolve(None, {}))
+    runner.run([Canonicalize(), FoldBatchNorm()], program, job)
+    return program, job
 
 
-def start_from_float(program: Program, original: Program, context: Context) -> None:
+def start_from_float(program: Program, original: Program, job: Job) -> None:
     from qcompiler.training.float_start import start_from
 
     left = start_from(program, original)
@@ -147,7 +150,7 @@ def start_from_float(program: Program, original: Program, context: Context) -> N
             "made from, or leave float_model out."
         )
     if left:
-        context.log.warn(f"The float model has no match for {listing(left)}, which start from the file's own values.")
+        job.log.warn(f"The float model has no match for {listing(left)}, which start from the file's own values.")
 
 
 def target_of(model: Model) -> Target | None:
@@ -157,14 +160,14 @@ def target_of(model: Model) -> Target | None:
 
 
 def trainable(
-    program: Program, context: Context, weight_training: str, activation_training: str, target: Target | None
+    program: Program, job: Job, weight_training: str, activation_training: str, target: Target | None
 ) -> QuantizedModule:
     from qcompiler.training.module import QuantizedModule
 
     module = QuantizedModule(program, weight_training, activation_training, target)
-    module.sources = context.inputs
-    if context.calibration is not None:
-        module.examples = _examples(context.calibration)
+    module.sources = job.inputs
+    if job.split is not None:
+        module.examples = _examples(job.data)
     return module
 
 
@@ -194,12 +197,12 @@ def _examples(data: Dataset) -> list[dict[str, Array]]:
 def _made_up(model: Model) -> list[dict[str, Array]]:
     settings = resolve(None, {})
     try:
-        invent_data(context := Context(targets.load(settings.target), settings, model))
+        job = with_invented_data(Job(targets.load(settings.target), settings, Original(model)))
     except DataError as error:
         raise DataError(
             "the model does not run on made-up input, so it cannot be checked. Give to_onnx a few samples as `data`."
         ) from error
-    feeds = next(context.data.batches(1)).feeds
+    feeds = next(job.data.batches(1)).feeds
     return [
         {name: np.asarray(x * gain, x.dtype) if x.dtype.kind == "f" else x for name, x in feeds.items()}
         for gain in _MADE_UP_GAINS

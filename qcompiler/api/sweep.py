@@ -5,28 +5,31 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qcompiler import pipeline
-from qcompiler.api.opening import open_job
-from qcompiler.api.quantize import ConfigLike, default_pipeline, finish
-from qcompiler.api.reporting import check_folder, check_report, write_report
-from qcompiler.api.result import Result
-from qcompiler.api.runs import run_of
+from qcompiler.api.quantize import ConfigLike, default_pipeline
 from qcompiler.config import Config, resolve
 from qcompiler.errors import ConfigError, DataError, VerificationError
 from qcompiler.files import PathLike
+from qcompiler.fitting import runner
 from qcompiler.ir import serialize
 from qcompiler.ir.program import Program
-from qcompiler.passes import search_space
-from qcompiler.passes.base import Context, Pass, Progress
-from qcompiler.passes.refit_layers import set_aside
-from qcompiler.passes.schedule import ledger_of, reordered
+from qcompiler.job.context import Context, Pass
+from qcompiler.job.counting import ledger_of, reordered
+from qcompiler.job.finishing import finish
+from qcompiler.job.job import Progress
+from qcompiler.job.opening import open_job
+from qcompiler.job.reporting import check_folder, check_report, write_report
+from qcompiler.job.result import Result
+from qcompiler.job.runs import run_of
 from qcompiler.report.frontier import Point, Sweep
 from qcompiler.resources.limits import Limit
+from qcompiler.search import search_space
 from qcompiler.search.choices import Choices
 
 _MOST_POINTS = 99
@@ -57,13 +60,11 @@ def sweep(
     steps = default_pipeline(settings)
     pipeline.checked(steps, settings, whole=True)
     inputs = [Path(config)] if isinstance(config, str | os.PathLike) else []
-    program, context = open_job(model, data, settings, progress, None, inputs, may_cut=True)
+    program, job = open_job(model, data, settings, progress, None, inputs, may_cut=True)
     names = [f"{number:02}.onnx" for number in range(1, points + 1)]
-    files = [] if models is None else check_folder(models, names, context.inputs)
-    check_report(report, context.inputs)
-    pipeline.run(steps[: steps.index("search_bits")], program, context)
-    set_aside(context)  # so that points with and without a refit are verified on the same samples
-    context.reference, context.final_reference  # noqa: B018 - run once, for all the points
+    files = [] if models is None else check_folder(models, names, job.inputs)
+    check_report(report, job.inputs)
+    context = runner.run(steps[: steps.index("search_bits")], program, job)
     found, levels = list[Point](), list[float]()
     for amount in _amounts(program, context, key, points):
         result = _compiled(program, context, steps[steps.index("place") :], f"{key}={amount}")
@@ -85,6 +86,7 @@ def sweep(
         points=tuple(found),
         notes=last.notes,
         warnings=tuple(context.log.warnings),
+        warning_kinds=dict(context.log.warnings),
         run=run_of("sweep", model, data=data, points=points, config=settings.model_copy(update={"budget": None})),
     )
     write_report(whole, report, context.inputs)
@@ -114,12 +116,15 @@ def _amounts(program: Program, context: Context, key: str, points: int) -> list[
 
 def _compiled(program: Program, shared: Context, steps: Sequence[Pass], asked: str) -> Result:
     """Statistics, sensitivities and roundings are shared with the other points; the record is its own."""
-    context, program = copy.copy(shared), serialize.copy(program)
-    context.config, context.log = resolve(shared.config, {"budget": asked}), copy.deepcopy(shared.log)
-    context.histograms, context.moments = dict(shared.histograms), dict(shared.moments)
-    context.progress = lambda stage, done, total: shared.progress(asked, done, total)
-    pipeline.run(steps, program, context)
-    return finish(program, context)
+    context = replace(
+        shared,
+        config=resolve(shared.config, {"budget": asked}),
+        log=copy.deepcopy(shared.log),
+        progress=lambda stage, done, total: shared.progress(asked, done, total),
+        histograms=dict(shared.histograms),
+        moments=dict(shared.moments),
+    )
+    return finish(program := serialize.copy(program), runner.run(steps, program, context))
 
 
 def _point(budget: str, result: Result, **more: Any) -> Point:

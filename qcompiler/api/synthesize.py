@@ -8,27 +8,30 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from qcompiler import documents, extras, pipeline
-from qcompiler.api.opening import open_job
+from qcompiler import documents, extras
 from qcompiler.config import Config, resolve
 from qcompiler.data import Preprocess, open_data
 from qcompiler.data.preprocess import states_scale
 from qcompiler.data.spec import fixed
 from qcompiler.documents import Document
-from qcompiler.errors import ConfigError, DataError, ModelError, OutputError, printable
+from qcompiler.errors import ConfigError, DataError, ModelError, OutputError
 from qcompiler.files import PathLike, check_output
+from qcompiler.fitting import runner
 from qcompiler.frontends import input_specs
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Progress
+from qcompiler.job.job import Job, Progress
+from qcompiler.job.opening import open_job
+from qcompiler.job.split import Split
 from qcompiler.passes.canonicalize import Canonicalize
-from qcompiler.runtime.session import Session
+from qcompiler.report.tables import labelled
 from qcompiler.synthesis.inputs import Range, check_inputs, form_of, shapes_of
 from qcompiler.synthesis.saving import PICTURES, save_contact_sheet, save_samples
 
@@ -66,7 +69,7 @@ class SyntheticData(dict[str, Array]):
     def __repr__(self) -> str:
         rows = [("Made", f"'{name}': {array.dtype} {array.shape}") for name, array in self.items()]
         rows += [*(("Note", text) for text in self.notes), *(("Warning", text) for text in self.warnings)]
-        return "\n".join(f"{label:<9}{printable(text)}" for label, text in rows)
+        return labelled(rows)
 
 
 def synthesize(
@@ -103,17 +106,17 @@ def synthesize(
         if Path(contact_sheet).suffix.lower() not in PICTURES:
             raise OutputError(f"the contact sheet '{contact_sheet}' must end in .png or .jpg.")
         check_output(contact_sheet)
-    job = _Job(model, config, options, progress, output)
-    picture = next((form for form in job.forms if form.is_image), None)
+    maker = _Synthesis(model, config, options, progress, output)
+    picture = next((form for form in maker.forms if form.is_image), None)
     if contact_sheet is not None:
-        check_output(contact_sheet, job.context.inputs)
+        check_output(contact_sheet, maker.job.inputs)
         if picture is None:
             raise ConfigError("no input of the model is an image, so there is no contact sheet. Leave that option out.")
-    data = job.run(config.time_limit)
+    data = maker.run(config.time_limit)
     if output is not None:
         save_samples(data, output)
     if contact_sheet is not None and picture is not None:
-        save_contact_sheet(data[picture.name], picture, job.ranges[picture.name], contact_sheet)
+        save_contact_sheet(data[picture.name], picture, maker.ranges[picture.name], contact_sheet)
     return data
 
 
@@ -124,9 +127,9 @@ def is_synthetic(data: object) -> bool:
 
 def open_synthetic_job(
     model: object, data: object, config: Config, progress: Progress | None, output: PathLike | None, inputs: list[Path]
-) -> tuple[Program, Context]:
+) -> tuple[Program, Job]:
     """`open_job`, for `data` that `is_synthetic`: made here, unless `synthesize` has made it."""
-    began, job = time.monotonic(), None
+    began, maker = time.monotonic(), None
     if not isinstance(data, SyntheticData):
         if os.path.lexists("synthetic"):
             raise DataError(
@@ -135,22 +138,20 @@ def open_synthetic_job(
             )
         if config.max_drop is not None and config.metric is None:
             raise DataError("--max-drop needs labelled samples, and synthetic ones have no labels. Use --min-sqnr.")
-        job = _Job(model, config, _Options(), progress, output, inputs)
+        maker = _Synthesis(model, config, _Options(), progress, output, inputs)
         is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # under torchrun, every process must make the same data
-        data = job.run(_SYNTHESIS_SHARE * config.time_limit if config.time_limit and is_alone else None)
-        model, inputs = job.context.source.to_proto(), list(job.context.inputs)
-    program, context = open_job(model, open_data(dict(data)), config, progress, output, inputs)
-    if job is not None:
-        context.log.seconds["synthesize"], context.began = context.began - began, began
-    context.log.notes[:0] = data.notes
-    context.log.warnings[:0] = [
-        "Quality was measured on synthetic data only. Check the model on real samples before you rely on it.",
-        *data.warnings,
-    ]
-    return program, context
+        data = maker.run(_SYNTHESIS_SHARE * config.time_limit if config.time_limit and is_alone else None)
+        model, inputs = maker.job.source.to_proto(), list(maker.job.inputs)
+    program, job = open_job(model, open_data(dict(data)), config, progress, output, inputs)
+    if maker is not None:
+        job.log.seconds["synthesize"], job.log.began = job.log.began - began, began
+    job.log.notes[:0] = data.notes
+    own = "Quality was measured on synthetic data only. Check the model on real samples before you rely on it."
+    job.log.warnings = {**dict.fromkeys((own, *data.warnings), "other"), **job.log.warnings}
+    return program, job
 
 
-class _Job:
+class _Synthesis:
     """Everything that can be checked is checked on construction, before any long work."""
 
     def __init__(
@@ -168,8 +169,8 @@ class _Job:
             raise ConfigError("synthetic images are not resized or cropped. Give their size with --shape.")
         example = _example_for(model, config.shape)
         plain = resolve(None, {"seed": config.seed, "device": config.device, "target": config.target})
-        self.program, self.context = open_job(model, example, plain, progress, output, inputs)
-        check_inputs(specs := input_specs(self.context.source))
+        self.program, self.job = open_job(model, example, plain, progress, output, inputs)
+        check_inputs(specs := input_specs(self.job.source))
         shapes = shapes_of(specs, config.shape)
         self.forms = [form_of(self.program, spec, shapes[spec.name], self.preprocess.layout) for spec in specs]
         self.ranges = self._given_ranges()
@@ -180,8 +181,8 @@ class _Job:
         self.fixed_batch = next((size for spec in specs if spec.shape and (size := fixed(spec.shape[0]))), None)
         random = np.random.default_rng(0)
         trial = {s.name: random.random((self.fixed_batch or 2, *shapes[s.name][1:])).astype(s.dtype) for s in specs}
-        self.context.calibration = open_data(trial).bind(specs)
-        if self.context.batch_size == 1:  # asking runs the model
+        self.job = replace(self.job, split=Split(open_data(trial).bind(specs)))
+        if self.job.batch_size == 1:  # asking runs the model
             self.fixed_batch = self.fixed_batch or 1
         self.batch = self.fixed_batch or min(max(_BATCH_ELEMENTS // elements, 1), _LARGEST_BATCH)
 
@@ -202,24 +203,24 @@ class _Job:
     def run(self, time_limit: float | None) -> SyntheticData:
         import torch
 
+        from qcompiler.distributed.devices import find_device
         from qcompiler.synthesis.descent import descend
         from qcompiler.synthesis.network import Network
         from qcompiler.synthesis.scaling import find_scalings
-        from qcompiler.training.devices import find_device
         from qcompiler.training.schedule import Schedule
 
-        context, count = self.context, self.options.samples
-        device, random = find_device(context.config.device), np.random.default_rng(context.config.seed)
-        deadline = context.began + (time_limit or math.inf)
+        job, count = self.job, self.options.samples
+        device, random = find_device(job.config.device), np.random.default_rng(job.config.seed)
+        deadline = job.log.began + (time_limit or math.inf)
         sizes = [self.fixed_batch or min(self.batch, count - start) for start in range(0, count, self.batch)]
-        pipeline.run([Canonicalize()], self.program, context)
+        runner.run([Canonicalize()], self.program, job)
         with torch.inference_mode(False), torch.enable_grad():
-            with pipeline.stage(context, "find_range"):
+            with job.stage("find_range"):
                 network, late = Network(self.program, self.forms, device), (time.monotonic() + deadline) / 2
                 scalings = find_scalings(network, self.ranges, self.fixed_batch, random, late)
-            with pipeline.stage(context, "synthesize"):
+            with job.stage("synthesize"):
                 epochs = self.options.epochs or (MOST_EPOCHS if time_limit else EPOCHS)
-                seconds = _seconds_left(time_limit, time.monotonic() - context.began) if time_limit else None
+                seconds = _seconds_left(time_limit, time.monotonic() - job.log.began) if time_limit else None
                 schedule = Schedule(epochs * len(sizes), seconds)
                 outcome = descend(network, scalings, sizes, schedule, random, self._advance)
         data = SyntheticData({name: array[:count] for name, array in outcome.samples.items()})
@@ -253,12 +254,12 @@ class _Job:
         return data
 
     def _advance(self, fraction: float) -> None:
-        self.context.progress("synthesize", round(1000 * fraction), 1000)
+        self.job.progress("synthesize", round(1000 * fraction), 1000)
 
     def _check(self, samples: Mapping[str, Array]) -> None:
         """That the model as it came runs on the samples, and gives numbers."""
         size = self.fixed_batch or 1
-        outputs = Session(self.context.source).run({name: array[:size] for name, array in samples.items()})
+        outputs = self.job.original.session().run({name: array[:size] for name, array in samples.items()})
         floats = [each for each in outputs if isinstance(each, np.ndarray) and each.dtype.kind == "f"]
         if any(np.isnan(each).any() for each in floats) or not all(np.isfinite(x).all() for x in samples.values()):
             raise ModelError(

@@ -89,7 +89,7 @@ def quantize(
         if save_config.resolve() == output.resolve():
             raise qc.OutputError("--save-config and --output name one file. Give each its own.")
         if report is not None:
-            from qcompiler.api.reporting import check_report
+            from qcompiler.job.reporting import check_report
 
             check_report(report, [save_config])
     with progress() as callback:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qcompiler import pipeline, targets
+from qcompiler import targets
 from qcompiler.comparison.findings import Case, find
 from qcompiler.comparison.layers import Layers
 from qcompiler.comparison.matching import match
@@ -18,24 +18,25 @@ from qcompiler.comparison.twin import make_twin
 from qcompiler.comparison.weights import Pool
 from qcompiler.config import Config
 from qcompiler.data import Dataset
+from qcompiler.fitting import runner
 from qcompiler.ir import serialize
 from qcompiler.ir.layers import LINEAR, slot_seen
 from qcompiler.ir.model import Model
 from qcompiler.ir.opsets import upgrade
 from qcompiler.ir.program import Program
-from qcompiler.passes.base import Context, Progress
+from qcompiler.job.float32 import use_float32
+from qcompiler.job.job import Job, Progress, silent
+from qcompiler.log import listing
+from qcompiler.measure.original import Original
+from qcompiler.measure.quality import Reference, decibels
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
-from qcompiler.passes.use_float32 import UseFloat32
 from qcompiler.qdq import metadata
 from qcompiler.qdq.lift import lift
 from qcompiler.report.comparison import Comparison, Execution, Measurement
-from qcompiler.report.log import listing
-from qcompiler.report.verification import SESSIONS
-from qcompiler.runtime.quality import Reference, decibels
-from qcompiler.runtime.session import LoadError, Mode, Session, sums_clip
+from qcompiler.report.records import remarks_of
+from qcompiler.runtime.session import SESSIONS, LoadError, Mode, Session, sums_clip
 
-_SMALL_BYTES = 2e6  # a model that runs in no time
 _POOR_DB = 15.0
 _WORSE = 1.25  # about 1 dB; less is within what another order of rounding changes
 
@@ -57,11 +58,10 @@ def compare_models(
     runs, and most of the time.
     """
     origin = _origin(quantized)
-    context = Context(origin.target or targets.load("ort-cpu"), Config(), source)
-    context.progress = progress or context.progress
+    job = Job(origin.target or targets.load("ort-cpu"), Config(), Original(source), progress=progress or silent)
     sets = [data] if validation is None else [data, validation]
     with np.errstate(all="ignore"):  # a broken model may compute anything
-        return _Comparer(context, quantized, origin, sets, samples, metrics or {}).run(findings)
+        return _Comparer(job, quantized, origin, sets, samples, metrics or {}).run(findings)
 
 
 def _origin(quantized: Model) -> Origin:
@@ -73,30 +73,30 @@ def _origin(quantized: Model) -> Origin:
 
 class _Comparer:
     def __init__(
-        self, context: Context, quantized: Model, origin: Origin, sets: list[Dataset], samples: int, metrics: Metrics
+        self, job: Job, quantized: Model, origin: Origin, sets: list[Dataset], samples: int, metrics: Metrics
     ) -> None:
-        self.context, self.log, self.quantized, self.origin = context, context.log, quantized, origin
+        self.job, self.log, self.quantized, self.origin = job, job.log, quantized, origin
         self.sets, self.samples, self.metrics = sets, samples, metrics
-        self.mode: Mode = "exact" if origin.is_ours and origin.target is None else context.mode
+        self.mode: Mode = "exact" if origin.is_ours and origin.target is None else job.mode
 
     def run(self, with_findings: bool) -> Comparison:
-        context, source = self.context, self.context.source
-        with pipeline.stage(context, "compare_outputs"):
+        job, source = self.job, self.job.source
+        with job.stage("compare_outputs"):
             probe = self.probe(session := Session(source, "exact"))
             execution, file_error, saturation = self.execution(probe)
             groups = Reference(session, self.sets[0].sample(64), 1).groups if probe.samples < 8 else probe.groups
             sessions = session, Session(self.quantized, self.mode)
             outputs = [compare_outputs(sessions, each, groups, self.metrics, self.advance(each)) for each in self.sets]
             del session, sessions
-        with pipeline.stage(context, "match_tensors"):
+        with job.stage("match_tensors"):
             case = self.case(probe, file_error)
-        with pipeline.stage(context, "compare_layers"):
+        with job.stage("compare_layers"):
             parts = [each.sample(self.samples) for each in self.sets]
             meter = Layers(case.twin, case.stages, case.matches, case.source) if case.stages else None
             layers = [meter.measure(each, self.metrics, self.advance(each)) if meter else () for each in parts]
             del meter
-        with pipeline.stage(context, "find_causes"):
-            found = find(case, context, probe, file_error, saturation) if with_findings else ()
+        with job.stage("find_causes"):
+            found = find(case, job, probe, file_error, saturation) if with_findings else ()
         self.remark(case, file_error, located=not with_findings or any(each.cause == "changed" for each in found))
         if found and (left := found[-1].without_db) is not None and left < _POOR_DB:
             self.log.warn(
@@ -126,21 +126,18 @@ class _Comparer:
             execution=execution,
             findings=found,
             finding_samples=probe.samples if with_findings else 0,
-            notes=tuple(self.log.notes),
-            warnings=tuple(self.log.warnings),
+            **remarks_of(self.log),
         )
 
     def advance(self, data: Dataset) -> Callable[[int], None]:
-        return lambda done: self.context.progress(self.log.stage, done, len(data))
+        return lambda done: self.job.progress(self.log.stage, done, len(data))
 
     def probe(self, session: Session) -> Reference:
         """Few samples, as each is run dozens of times; more where a sample gives few numbers, or the model is small."""
         data = self.sets[-1]
         first = Reference(session, data.sample(1), 1)
         numbers = sum(output.size for output in first.wanted[0]) / first.samples
-        count = (
-            self.samples if self.context.source.nbytes < _SMALL_BYTES else self.samples // (2 if numbers < 100 else 4)
-        )
+        count = self.samples if self.job.original.is_small else self.samples // (2 if numbers < 100 else 4)
         return Reference(session, data.sample(max(count, 1)), 1)
 
     def execution(self, probe: Reference) -> tuple[Execution, float, float]:
@@ -176,13 +173,13 @@ class _Comparer:
         return Execution(samples=probe.samples, **figures), error, saturation if self.mode == "default" else 0.0
 
     def case(self, probe: Reference, file_error: float) -> Case:
-        quiet = Context(self.context.target, self.context.config, self.context.source)
-        source = serialize.read(upgrade(self.context.source))
+        quiet = Job(self.job.target, self.job.config, self.job.original)
+        source = serialize.read(upgrade(self.job.source))
         serialize.infer_types(source)
-        UseFloat32().run(source, quiet)
+        use_float32(source, quiet.log)
         source.tidy()
         folded = serialize.copy(source)
-        pipeline.run([Canonicalize(), FoldBatchNorm()], folded, quiet)
+        runner.run([Canonicalize(), FoldBatchNorm()], folded, quiet)
         twin = make_twin(
             self.quantized, source, Pool([folded] if self.origin.is_ours else [source, folded]), probe, file_error
         )

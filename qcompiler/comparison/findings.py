@@ -18,20 +18,20 @@ from qcompiler.comparison.stages import INTEGER_OPS, Stage
 from qcompiler.comparison.tally import power
 from qcompiler.comparison.twin import Twin
 from qcompiler.data import Dataset
+from qcompiler.fitting.live_values import live_values
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program, producer
-from qcompiler.passes.base import Context
-from qcompiler.passes.diagnosis import Diagnosis, Unit
-from qcompiler.passes.live_values import live_values
+from qcompiler.job.job import Job
+from qcompiler.log import listing
+from qcompiler.measure.diagnosis import Diagnosis, Unit
+from qcompiler.measure.quality import Reference, decibels
 from qcompiler.qdq.emit import emit, stored_values
 from qcompiler.quantizers.activations import squared_errors
 from qcompiler.quantizers.histogram import Histogram
 from qcompiler.report.comparison import Cause, Finding
-from qcompiler.report.log import listing
 from qcompiler.runtime.observe import observe
-from qcompiler.runtime.quality import Reference, decibels
 from qcompiler.runtime.session import Session
 
 _MOST = 5
@@ -62,19 +62,20 @@ class _Cause:
     tensors: Sequence[str] = ()
 
 
-def find(case: Case, context: Context, probe: Reference, file_error: float, saturation: float) -> tuple[Finding, ...]:
+def find(case: Case, job: Job, probe: Reference, file_error: float, saturation: float) -> tuple[Finding, ...]:
     """`probe` holds the float model's outputs. `file_error` is that of exact execution, and `saturation` adds to it."""
     program = case.twin.program
-    context.histograms = _histograms(program, probe.data)
+    histograms = _histograms(program, probe.data)
     own = Reference(Session(serialize.write(program), "exact", lean=True), probe.data, 1)
     own.groups = probe.groups
-    diagnosis = Diagnosis(context, own, _RESOLUTION)
+    diagnosis = Diagnosis(own, histograms, _RESOLUTION, lambda done: job.progress(job.log.stage, done, 0))
     found = diagnosis.findings(program)
     kin = _kin(program, [each.unit for each in found])
     named = {name for unit in kin for name in unit.tensors}
     total = sum(each.error for each in found if each.unit.first.tensor not in named)
     causes = [
-        _Cause(diagnosis.error_of(program, each.tensors), _of_unit(case, context, each), each.tensors) for each in kin
+        _Cause(diagnosis.error_of(program, each.tensors), _of_unit(case, histograms, each), each.tensors)
+        for each in kin
     ]
     noises = {each.unit.first.tensor: each.unit.noise for each in found if each.unit.first.role == "weight"}
     unexplained = case.twin.error > file_error / 4 and not any(program.nodes(*INTEGER_OPS))
@@ -132,14 +133,14 @@ def _finding(cause: Cause, tensor: str | None, text: str, remedy: remedies.Remed
     return Finding(cause=cause, tensor=tensor, share=0, alone_db=0, text=text, remedy=remedy[0], paste=remedy[1])
 
 
-def _of_unit(case: Case, context: Context, unit: Unit) -> Finding:
+def _of_unit(case: Case, histograms: dict[str, Histogram], unit: Unit) -> Finding:
     slot, program = unit.first, case.twin.program
     tensor = program.tensors()[slot.tensor]
     if slot.role == "activation":
         match = case.matches.get(slot.tensor)
         other = None if match is None else match.float_tensor
         layer = next((stage.name for stage in case.stages if stage.tensor == slot.tensor), unit.node)
-        cause, text = _of_activation(slot, context.histograms.get(slot.tensor))
+        cause, text = _of_activation(slot, histograms.get(slot.tensor))
     else:
         counterpart = case.twin.counterparts.get(slot.tensor)
         other, layer = None if counterpart is None else counterpart.name, tensor.outputs[0].name

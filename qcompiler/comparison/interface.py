@@ -10,7 +10,7 @@ from qcompiler.errors import ModelError
 from qcompiler.frontends.naming import UniqueNames, rename_tensors
 from qcompiler.ir.model import Model, graphs
 from qcompiler.ir.serialize import tensor_type
-from qcompiler.report.log import listing
+from qcompiler.log import listing
 
 _ADVICE = "Give the float model that the file was made from."
 Infos = Sequence[onnx.ValueInfoProto]

@@ -17,17 +17,17 @@ from qcompiler.comparison.stages import Stage
 from qcompiler.comparison.tally import Metrics, Tally, by_channel, plain_parts, power
 from qcompiler.comparison.twin import Twin
 from qcompiler.data import Dataset
+from qcompiler.fitting.live_values import live_values
 from qcompiler.ir import serialize
 from qcompiler.ir.layers import slot_seen, weight_axes, weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, kind, make_node
-from qcompiler.passes.live_values import live_values
+from qcompiler.measure.quality import decibels
 from qcompiler.qdq.emit import emit, stored_values
 from qcompiler.quantizers.histogram import Histogram
 from qcompiler.report.comparison import ActivationQuantizer, Distribution, LayerComparison, WeightQuantizer
 from qcompiler.runtime import padding
-from qcompiler.runtime.quality import decibels
 from qcompiler.runtime.session import Session
 
 _BINS = 64

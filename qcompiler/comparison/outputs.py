@@ -9,8 +9,8 @@ import numpy as np
 from qcompiler.comparison.tally import Metrics, Tally, by_channel, plain_parts, power
 from qcompiler.data import Dataset
 from qcompiler.ir.model import Array
+from qcompiler.measure.quality import aligned, as_array, decibels, top1
 from qcompiler.report.comparison import OutputComparison
-from qcompiler.runtime.quality import aligned, as_array, decibels, top1
 from qcompiler.runtime.session import Session
 
 Groups = list[tuple[int, Array]]  # of channels that are each held to their own signal: (axis, channels)

@@ -9,8 +9,8 @@ import numpy as np
 
 from qcompiler.errors import ConfigError, brief
 from qcompiler.ir.model import Array
+from qcompiler.measure.quality import decibels
 from qcompiler.report.comparison import Similarity
-from qcompiler.runtime.quality import decibels
 
 Metrics = Mapping[str, Callable[[Array, Array], float]]  # each of (the float values, the quantized ones)
 

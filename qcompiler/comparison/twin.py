@@ -19,10 +19,10 @@ from qcompiler.ir.layers import LINEAR, Layer, slot_seen
 from qcompiler.ir.model import Array, Model
 from qcompiler.ir.program import Program, Tensor, kind, position, producer
 from qcompiler.ir.quantizer import Quantizer
+from qcompiler.measure.quality import Reference
 from qcompiler.qdq import metadata
 from qcompiler.qdq.lift import lift
 from qcompiler.runtime.observe import observe
-from qcompiler.runtime.quality import Reference
 from qcompiler.runtime.session import Session
 from qcompiler.runtime.statistics import Moments
 

@@ -95,6 +95,7 @@ class Plan:
     normalized: set[str] = field(default_factory=set)  # layers that took in a BatchNormalization
     selected: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by node, the rules that chose it
     schedule: Timeline | None = None
+    finished: bool = False  # a floor was checked on these very numbers, so no later pass may fit them again
 
     def of(self, *roles: Role) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.role in roles]
@@ -132,5 +133,6 @@ class Plan:
             set(self.fenced),
             set(self.normalized),
             dict(self.selected),
-            schedule=self.schedule,
+            self.schedule,
+            self.finished,
         )

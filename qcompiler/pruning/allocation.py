@@ -74,7 +74,7 @@ def _best_near(pick: Array, owners: Array, counts: Array, loss: Array, budgets: 
             problem.solve(cp.HIGHS, time_limit=_SECONDS, mip_rel_gap=2e-3, mip_feasibility_tolerance=1e-9)
     except cp.SolverError:
         return None
-    found = columns[:0] if x.value is None else columns[x.value > 0.5]
+    found = columns[:0] if x.value is None else columns[np.asarray(x.value) > 0.5]
     return found if np.array_equal(owners[found], np.arange(len(pick))) else None
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcompiler.interpreter.hessian import Hessians
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
-from qcompiler.training.hessian import Hessians
 
 
 @dataclass(frozen=True)

@@ -10,39 +10,36 @@ import numpy as np
 
 from qcompiler.config import Select
 from qcompiler.errors import ConfigError, RequirementError
-from qcompiler.frontends import input_specs
+from qcompiler.fitting.selection import Selector
 from qcompiler.ir.layers import Layer, layers
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, kind
-from qcompiler.passes.base import Context
-from qcompiler.passes.selection import Selector
-from qcompiler.pipeline import stage
+from qcompiler.job.job import Job
+from qcompiler.log import listing
 from qcompiler.pruning import allocation, costs, scores
 from qcompiler.pruning.options import Keep, Key, Options
 from qcompiler.pruning.repair import repair
 from qcompiler.pruning.structure import without
 from qcompiler.pruning.tracing import trace
-from qcompiler.report.log import listing
 from qcompiler.report.pruning import PrunedLayer
-from qcompiler.runtime.sizes import example, sizes
+from qcompiler.runtime.sizes import sizes
 
 _UNITS = {"weights": "bytes", "macs": "MACs"}
 
 
 class Pruner:
-    def __init__(self, program: Program, context: Context, options: Options) -> None:
+    def __init__(self, program: Program, job: Job, options: Options) -> None:
         """`program` is canonical, and is never changed."""
-        self.program, self.context, self.options = program, context, options
-        with stage(context, "trace"):
-            self.feeds = example(input_specs(context.source), context.data, {})
-            shapes = sizes(program, self.feeds)
+        self.program, self.job, self.options = program, job, options
+        with job.stage("trace"):
+            shapes = sizes(program, job.example)
             self.structure = trace(program, shapes, self._protected())
             self.whole = costs.counted(program, shapes)
             self.costs = costs.foreseen(program, self.structure, shapes)
             self.offered = self._offered()
 
     def _protected(self) -> set[str]:
-        selector = Selector(self.program, self.context)
+        selector = Selector(self.program, self.job)
         selects = (self._meant(selector, each) if isinstance(each, str) else each for each in self.options.protect)
         return {node.name for select in selects for node in selector.nodes(select, "protect")}
 
@@ -70,8 +67,8 @@ class Pruner:
 
     def _target_group(self, layer: Layer) -> int | None:
         """That of the widest weights, if the target has one."""
-        treatment = self.context.matcher.treatment(layer.node)
-        formats = self.context.target.offered(() if treatment is None else treatment.weights)
+        treatment = self.job.matcher.treatment(layer.node)
+        formats = self.job.target.offered(() if treatment is None else treatment.weights)
         group = max(formats, key=lambda format: format.bits).channel_group if formats else 1
         return group if group > 1 else None
 
@@ -81,8 +78,8 @@ class Pruner:
         if method == "hessian":
             from qcompiler.pruning.saliency import by_hessian
 
-            return by_hessian(self.program, self.structure, self.context, self.options.repair, self.whole["macs"])
-        with stage(self.context, "rank"):
+            return by_hessian(self.program, self.structure, self.job, self.options.repair, self.whole["macs"])
+        with self.job.stage("rank"):
             if callable(method):
                 return scores.by_function(self.program, self.structure, method)
             return scores.by_magnitude(self.program, self.structure)
@@ -94,7 +91,7 @@ class Pruner:
             return kept
         self._check(keep, limits)
         rankings = self.rankings
-        with stage(self.context, "choose"):
+        with self.job.stage("choose"):
             losses = [ranking.losses(counts) for ranking, counts in zip(rankings, self.offered, strict=True)]
             counts = allocation.allocate(self.offered, losses, [(self.costs[key], n) for key, n in limits.items()])
         for ranking, count in zip(rankings, counts, strict=True):
@@ -123,11 +120,11 @@ class Pruner:
         )
 
     def pruned(self, kept: Array) -> Program:
-        with stage(self.context, "remove"):
+        with self.job.stage("remove"):
             program = without(self.program, self.structure, kept)
         if self.options.repair and not kept.all():
-            with stage(self.context, "repair"):
-                repair(self.program, program, self.structure, kept, self.context)
+            with self.job.stage("repair"):
+                repair(self.program, program, self.structure, kept, self.job)
         return program
 
     def layers(self, kept: Array) -> Iterator[PrunedLayer]:

@@ -18,7 +18,7 @@ from qcompiler.ir.model import Array
 from qcompiler.ir.patches import Window
 from qcompiler.ir.program import Program, subgraphs, walk
 from qcompiler.ir.sequel import Sequel, add_offset, sequel_of, takes_offset
-from qcompiler.passes.base import Context
+from qcompiler.job.job import Job
 from qcompiler.pruning.regression import WIDEST, Ridge
 from qcompiler.pruning.structure import Structure
 from qcompiler.pruning.tracing import PROTECTED
@@ -45,14 +45,14 @@ class _Rows:
     shortcuts: tuple[Array, Array] | None  # the original's and the pruned network's
 
 
-def repair(original: Program, pruned: Program, structure: Structure, kept: Array, context: Context) -> None:
+def repair(original: Program, pruned: Program, structure: Structure, kept: Array, job: Job) -> None:
     """Change the weights and offsets of `pruned`, but no shape."""
-    sample_bytes = sum(array.nbytes for array in next(context.data.batches(1)).feeds.values())
-    data = context.data.sample(max(8, _INPUT_BYTES // max(sample_bytes, 1)))
-    pair = _Pair(original, pruned, list(data.batches(min(context.batch_size, 4))))
+    sample_bytes = sum(array.nbytes for array in next(job.data.batches(1)).feeds.values())
+    data = job.data.sample(max(8, _INPUT_BYTES // max(sample_bytes, 1)))
+    pair = _Pair(original, pruned, list(data.batches(min(job.batch_size, 4))))
     found = list(_disturbed(pruned, structure, kept))
     for done, layer in enumerate(found):
-        context.progress(context.log.stage, done, len(found))
+        job.progress(job.log.stage, done, len(found))
         with np.errstate(all="ignore"):
             rows = pair.rows(layer, kept[structure.made[layer.name]])
             usable = rows is not None and all(
@@ -62,7 +62,7 @@ def repair(original: Program, pruned: Program, structure: Structure, kept: Array
         if rows is not None and usable:
             _refit(layer, rows)
         else:
-            context.log.warn(f"'{layer.name}' was not repaired: its inputs are too few, not finite, or vary in shape.")
+            job.log.warn(f"'{layer.name}' was not repaired: its inputs are too few, not finite, or vary in shape.")
 
 
 def _disturbed(program: Program, structure: Structure, kept: Array) -> Iterator[Layer]:

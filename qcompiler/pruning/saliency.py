@@ -16,19 +16,18 @@ import numpy as np
 
 from qcompiler.data import Dataset
 from qcompiler.errors import ModelError
+from qcompiler.interpreter.hessian import Hessians
 from qcompiler.ir.layers import Layer, layers
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
 from qcompiler.ir.sequel import takes_offset
-from qcompiler.passes.base import Context
-from qcompiler.pipeline import stage
+from qcompiler.job.job import Job
 from qcompiler.pruning.curvature import Changes, Curvature
 from qcompiler.pruning.elimination import Piece, damped_inverse, eliminate
 from qcompiler.pruning.regression import WIDEST
 from qcompiler.pruning.scores import Ranking
 from qcompiler.pruning.structure import Structure
 from qcompiler.runtime.statistics import Moments
-from qcompiler.training.hessian import Hessians
 
 _MEASURED = (0.12, 0.3, 0.5, 0.75)  # shares of a group that have gone
 _DIAGONAL_SAMPLES, _MOST_PROBES = 16, 128
@@ -52,48 +51,48 @@ class _Reader:
     inverses: list[tuple[int, slice, Array]]  # by group of the layer and block of columns
 
 
-def by_hessian(program: Program, structure: Structure, context: Context, repair: bool, macs: int) -> list[Ranking]:
-    data, seed = context.data, context.config.seed
+def by_hessian(program: Program, structure: Structure, job: Job, repair: bool, macs: int) -> list[Ranking]:
+    data, seed = job.data, job.config.seed
     rest, probes = data.split(min(0.2, _MOST_PROBES / len(data)), seed) if len(data.chunks(1)) > 1 else (data, data)
     found = [layer for layer in layers(program) if layer.name in structure.mixed]
-    with stage(context, "hessian"):
+    with job.stage("hessian"):
         try:
-            diagonal = Hessians(program, rest.sample(_DIAGONAL_SAMPLES), seed, "cpu", min(context.batch_size, 4), 0, 2)
+            diagonal = Hessians(program, rest.sample(_DIAGONAL_SAMPLES), seed, "cpu", min(job.batch_size, 4), 0, 2)
         except ModelError as error:
             raise ModelError(f"{error}\nHessian scores need gradients. --score magnitude does not.") from error
         gains = diagonal.per_channel({layer.output.name: layer.axis for layer in found})
         del diagonal
-    with stage(context, "covariances"):
+    with job.stage("covariances"):
         readers = list(
-            _readers(program, structure, context, rest, {each.name: gains[each.output.name] for each in found}, repair)
+            _readers(program, structure, job, rest, {each.name: gains[each.output.name] for each in found}, repair)
         )
-    with stage(context, "rank"):
+    with job.stage("rank"):
         rankings, points, changes = [], list[list[int]](), list[Changes]()
         for group, units in enumerate(structure.groups):
-            context.progress("rank", group, len(structure.groups))
+            job.progress("rank", group, len(structure.groups))
             own = [reader for reader in readers if group in structure.groups_in(structure.mixed[reader.layer.name])]
             ranking, gone, more = _ranked(own, units, sum(map(len, points)))
             rankings.append(ranking)
             points.append(gone)
             changes += more
         del readers
-    with stage(context, "measure"):
+    with job.stage("measure"):
         done, ends = count(1), np.cumsum(list(map(len, points)))
         measured = Curvature(program, probes, seed).along(
             changes,
             ends[-1],
             8 if macs < _SMALL_MACS else 2,
-            lambda: context.progress("measure", next(done), len(probes)),
+            lambda: job.progress("measure", next(done), len(probes)),
         )
         return _rescaled(rankings, points, np.split(measured, ends[:-1]))
 
 
 def _readers(
-    program: Program, structure: Structure, context: Context, data: Dataset, gains: dict[str, Array], repair: bool
+    program: Program, structure: Structure, job: Job, data: Dataset, gains: dict[str, Array], repair: bool
 ) -> Iterator[_Reader]:
     found = [layer for layer in layers(program) if layer.name in gains]
     gathered = {layer.name: _Moments(layer, len(data)) for layer in found}
-    context.observe(program, [(layer.input.name, gathered[layer.name]) for layer in found], data)
+    job.observe(program, [(layer.input.name, gathered[layer.name]) for layer in found], data)
     for layer in found:
         if not (moments := gathered.pop(layer.name)).usable:
             raise ModelError(

@@ -21,8 +21,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from qcompiler.errors import OutputError, printable
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Names, Program, is_constant, kind, producer, subgraphs
+from qcompiler.log import Curve
 from qcompiler.report.comparison import Distribution, LayerComparison
-from qcompiler.report.log import Curve
 from qcompiler.report.tables import table
 from qcompiler.resources.ledger import LayerUsage
 

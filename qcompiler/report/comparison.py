@@ -8,26 +8,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
-from qcompiler.errors import printable
+from qcompiler.report.records import Paged, Record
 from qcompiler.report.run import Run
-from qcompiler.report.schema import Paged
-from qcompiler.report.summary import size
-from qcompiler.report.tables import table
-from qcompiler.version import __version__
+from qcompiler.report.tables import labelled, size, table
 
-FORMAT_VERSION = 1
+_LABELS = 10  # their width
 _MOST_LAYERS = 12  # in the text
 
 Cause = Literal["clipping", "rounding", "scale", "changed", "saturation"]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+class _Finite(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Similarity(_Record):
+class Similarity(_Finite):
     """Of a tensor to its counterpart in the float model, in the float model's units."""
 
     sqnr_db: float
@@ -38,14 +35,14 @@ class Similarity(_Record):
     custom: dict[str, float] = Field(default_factory=dict)  # the user's metrics, as means over the samples
 
 
-class OutputComparison(_Record):
+class OutputComparison(_Finite):
     name: str
     similarity: Similarity | None  # None for an integer output
     worst_channels_db: float | None
     agreement: float | None  # percent of equal predictions, or of an integer output's elements
 
 
-class Distribution(_Record):
+class Distribution(_Finite):
     """Counts in equal bins from `low` to `high`."""
 
     low: float
@@ -53,7 +50,7 @@ class Distribution(_Record):
     counts: tuple[int, ...]
 
 
-class ActivationQuantizer(_Record):
+class ActivationQuantizer(_Finite):
     """The quantizer on a layer's output, and the values that reach it, in the quantized file's units."""
 
     format: str
@@ -63,7 +60,7 @@ class ActivationQuantizer(_Record):
     histogram: Distribution | None
 
 
-class WeightQuantizer(_Record):
+class WeightQuantizer(_Finite):
     tensor: str
     format: str
     bits: int
@@ -72,7 +69,7 @@ class WeightQuantizer(_Record):
     scales: tuple[float, ...]  # one, or one for each channel; of blocks, each channel's largest
 
 
-class LayerComparison(_Record):
+class LayerComparison(_Finite):
     """A weighted layer with its activation function, or any other node whose output is quantized."""
 
     name: str  # of its first node, or of the model's input
@@ -89,7 +86,7 @@ class LayerComparison(_Record):
     input: str | None = None  # the quantized tensor that is its first input
 
 
-class Finding(_Record):
+class Finding(_Finite):
     """One cause of error at the outputs. Decibels sum the noise over signal of each output and group of channels."""
 
     cause: Cause
@@ -105,7 +102,7 @@ class Finding(_Record):
     paste: str  # a rule, an option or an argument; may have several lines, or be empty
 
 
-class Execution(_Record):
+class Execution(_Finite):
     """The SQNR against float of a default ONNX Runtime session, and of Q and DQ run as written."""
 
     samples: int
@@ -114,7 +111,7 @@ class Execution(_Record):
     between_db: float | None  # of the one against the other
 
 
-class Measurement(_Record):
+class Measurement(_Finite):
     """The figures on one set of data."""
 
     samples: int  # for the outputs
@@ -134,8 +131,6 @@ class Comparison(Measurement, Paged):
     """How a quantized model differs from its float source, and why."""
 
     kind: Literal["comparison"] = "comparison"
-    format_version: int = Field(FORMAT_VERSION, le=FORMAT_VERSION)
-    version: str = __version__
     target: str | None  # None for another tool's file
     session: str  # how the outputs were computed
     size_bytes: int
@@ -144,21 +139,14 @@ class Comparison(Measurement, Paged):
     execution: Execution | None = None
     findings: tuple[Finding, ...] = ()  # the worst first
     finding_samples: int = 0
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    run: Run | None = None  # from `api.runs.run_of`
+    run: Run | None = None  # from `job.runs.run_of`
 
     def __str__(self) -> str:
-        parts = [_labelled(_verdict(self)), _outputs(self), _layers(self), *_findings(self)]
-        remarks = [*(("Note", text) for text in self.notes), *(("Warning", text) for text in self.warnings)]
-        return "\n\n".join(filter(None, [*parts, _labelled(iter(remarks))]))
+        parts = [labelled(_verdict(self), _LABELS), _outputs(self), _layers(self), *_findings(self)]
+        return "\n\n".join(filter(None, [*parts, labelled(self._remarks(), _LABELS)]))
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def _labelled(rows: Iterator[tuple[str, str]]) -> str:
-    return "\n".join(f"{label:<10}{printable(text)}" for label, text in rows)
 
 
 def _sets(found: Comparison) -> list[tuple[str, Measurement]]:
@@ -228,4 +216,4 @@ def _findings(found: Comparison) -> Iterator[str]:
         if each.without_db is not None:
             figures += f"; without it{' and those above' * (number > 1)}, the model has {each.without_db:.1f} dB"
         lines = [each.text, f"{figures}.", each.remedy, *(f"  {line}" for line in each.paste.split("\n") if line)]
-        yield _labelled((f"Finding {number}" * (not index), line) for index, line in enumerate(lines))
+        yield labelled(((f"Finding {number}", line) for line in lines), _LABELS)

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
-
 from qcompiler.errors import printable
 from qcompiler.ir.plan import Bits
+from qcompiler.report.records import Paged, Record
 from qcompiler.report.run import Run
-from qcompiler.report.schema import Paged
-from qcompiler.report.summary import size
-from qcompiler.report.tables import count, table
+from qcompiler.report.tables import count, size, table
 from qcompiler.resources.ledger import Usage
-from qcompiler.version import __version__
 
-FORMAT_VERSION = 1
 _HEADS = ["Budget", "Mean bits", "Weights", "Activations", "BOPS", "File", "SQNR dB", "Agreement", "Score", "Model"]
 
 
-class Point(BaseModel):
+class Point(Record):
     """One verified model."""
-
-    model_config = ConfigDict(frozen=True)
 
     budget: str  # as `--budget` takes it
     usage: Usage
@@ -38,18 +31,12 @@ class Point(BaseModel):
 class Sweep(Paged):
     """Models from the smallest to the largest."""
 
-    model_config = ConfigDict(frozen=True)
-
     kind: Literal["sweep"] = "sweep"
-    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
-    version: str = __version__
     target: str
     samples: int  # of the calibration data, that quality was measured on
     float_size_bytes: int
     float_score: float | None
     points: tuple[Point, ...]
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...] = ()
     run: Run | None = None
 
     def __str__(self) -> str:

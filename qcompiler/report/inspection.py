@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pydantic import BaseModel, ConfigDict
 
 from qcompiler.ir.plan import Timeline
-from qcompiler.report.summary import size
-from qcompiler.report.tables import count, table
+from qcompiler.report.tables import count, size, table
 from qcompiler.resources.ledger import LayerUsage, Usage
 
 

@@ -1,31 +1,17 @@
-"""The report of pruning. `model_dump_json` writes it, and `model_validate_json` reads it back."""
+"""The report of pruning."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from qcompiler.errors import printable
-from qcompiler.report.log import listing
+from qcompiler.log import listing
+from qcompiler.report.records import MOST_LINES, Measured, Record, Rows
 from qcompiler.report.run import Run
-from qcompiler.report.schema import Paged
-from qcompiler.report.summary import size
-from qcompiler.report.tables import count
-from qcompiler.runtime.quality import OutputQuality
-from qcompiler.version import __version__
-
-FORMAT_VERSION = 1
-_MOST_LINES = 6  # of outputs, and of reasons
+from qcompiler.report.tables import count, labelled, size
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Footprint(_Record):
+class Footprint(Record):
     """What a model costs, counted on the model itself."""
 
     size_bytes: int  # of the file
@@ -34,7 +20,7 @@ class Footprint(_Record):
     latency_ms: float | None  # likewise
 
 
-class KeepLimit(_Record):
+class KeepLimit(Record):
     key: Literal["weights", "macs"]
     asked: str
     limit: int  # bytes or MACs
@@ -44,7 +30,7 @@ class KeepLimit(_Record):
         return size(figure) if self.key == "weights" else count(figure)
 
 
-class PrunedLayer(_Record):
+class PrunedLayer(Record):
     """The output channels of a Conv, ConvTranspose, Gemm or MatMul, numbered as in the original."""
 
     name: str
@@ -63,64 +49,30 @@ class PrunedLayer(_Record):
         return sum(self.mask)
 
 
-class PruningReport(_Record, Paged):
+class PruningReport(Measured):
     """What `prune` removed, and how good the result is."""
 
     kind: Literal["pruning"] = "pruning"
-    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
-    version: str = __version__
-    target: str
     method: Literal["hessian", "magnitude", "function"]  # of scoring
     repaired: bool
     fitted_samples: int  # that scores and repair saw
-    samples: int  # that the quality was measured on
-    held_out: bool  # whether those were kept from scores and repair
-    outputs: tuple[OutputQuality, ...]  # against the original
-    score: float | None  # top-1 in percent, where the data has labels
-    float_score: float | None  # of the original
     before: Footprint
     after: Footprint
     budgets: tuple[KeepLimit, ...]
     layers: tuple[PrunedLayer, ...]
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
-    seconds: dict[str, float]  # by stage
-    run: Run | None = None  # from `api.runs.run_of`
-
-    @property
-    def sqnr_db(self) -> float | None:
-        """Of the worst float output."""
-        return min((output.sqnr_db for output in self.outputs if output.sqnr_db is not None), default=None)
-
-    @property
-    def agreement(self) -> float | None:
-        """Of the worst output that has predictions."""
-        return min((output.agreement for output in self.outputs if output.agreement is not None), default=None)
+    run: Run | None = None  # from `job.runs.run_of`
 
     def __str__(self) -> str:
-        lines, last = [], ""
-        for label, text in self._rows():
-            lines.append(f"{'' if label == last else label:<9}{printable(text)}")
-            last = label if label not in ("Note", "Warning") else ""
-        return "\n".join(lines)
+        return labelled(self._rows())
 
-    def _rows(self) -> Iterator[tuple[str, str]]:
+    def _rows(self) -> Rows:
         cut = [layer for layer in self.layers if layer.kept < layer.channels]
         removed, total = sum(each.channels - each.kept for each in cut), sum(each.channels for each in self.layers)
         how = f"by {'your function' if self.method == 'function' else self.method} scores"
         how += ", then repaired" if self.repaired else ", with no repair"
         yield "Pruned", f"{removed} of {total} channels, in {len(cut)} of {len(self.layers)} layers, {how}"
-        kind = "held-out" if self.held_out else "calibration"
-        yield "Checked", f"ONNX checker; ONNX Runtime against the original on {self.samples} {kind} samples"
-        outputs = sorted(self.outputs, key=lambda output: output.worst_channels_db or 0)
-        for output in outputs[:_MOST_LINES]:
-            figures = [] if output.sqnr_db is None else [f"SQNR {output.sqnr_db:.1f} dB"]
-            figures += [] if output.agreement is None else [f"agreement {output.agreement:.1f}%"]
-            yield "Quality", f"'{output.name}': {', '.join(figures)}"
-        if len(outputs) > _MOST_LINES:
-            yield "Quality", f"and {len(outputs) - _MOST_LINES} better outputs"
-        if self.score is not None:
-            yield "Score", f"{self.float_score:.4g} → {self.score:.4g}"
+        yield "Checked", f"ONNX checker; ONNX Runtime against the original on {self._samples}"
+        yield from self._quality()
         old, new = self.before, self.after
         for label, text, key in (("Size", size, "size_bytes"), ("MACs", count, "macs")):
             before, after = getattr(old, key), getattr(new, key)
@@ -134,9 +86,8 @@ class PruningReport(_Record, Paged):
         for layer in self.layers:
             if layer.reason is not None:
                 whole[layer.reason].append(layer.name)
-        for reason, names in list(whole.items())[:_MOST_LINES]:
+        for reason, names in list(whole.items())[:MOST_LINES]:
             yield "Whole", f"{listing(names)}: {reason}"
-        if len(whole) > _MOST_LINES:
-            yield "Whole", f"and {sum(map(len, list(whole.values())[_MOST_LINES:]))} more layers"
-        yield from (("Note", text) for text in self.notes)
-        yield from (("Warning", text) for text in self.warnings)
+        if len(whole) > MOST_LINES:
+            yield "Whole", f"and {sum(map(len, list(whole.values())[MOST_LINES:]))} more layers"
+        yield from self._remarks()

@@ -1,34 +1,22 @@
-"""The report of a compile. `model_dump_json` writes it, and `model_validate_json` reads it back."""
+"""The report of a compile, and its summary in a few lines."""
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict, Field
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from qcompiler.ir.plan import Bits, Timeline
-from qcompiler.report.log import Curve, Event, Repair, Suspect
+from qcompiler.log import Curve, Event, Repair, Suspect, listing
+from qcompiler.report.records import MOST_LINES, Measured, Record, Rows
+from qcompiler.report.tables import labelled, milliseconds, size
 from qcompiler.resources.ledger import Usage
 from qcompiler.resources.limits import Limit
-from qcompiler.runtime.quality import OutputQuality
 from qcompiler.targets.conformance import Violation
-from qcompiler.version import __version__
 
-FORMAT_VERSION = 1
-
-
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+_MOST_VIOLATIONS = 3
 
 
-class Paged(BaseModel):
-    """A record that a notebook shows as its page."""
-
-    def _repr_html_(self) -> str:
-        from qcompiler.page.document import framed
-
-        return framed(self)
-
-
-class LayerReport(_Record):
+class LayerReport(Record):
     name: str
     op: str
     weights: str | None  # the format; None for float
@@ -37,19 +25,11 @@ class LayerReport(_Record):
     reason: str | None  # why not
 
 
-class Report(_Record, Paged):
+class Report(Measured):
     """What was done to a model, and how good the result is."""
 
-    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
-    version: str = __version__
-    target: str
     opset: int
     session: str  # how the result was run
-    samples: int  # that the quality was measured on
-    held_out: bool  # whether they were kept out of calibration
-    outputs: tuple[OutputQuality, ...]
-    score: float | None  # top-1 in percent, or the user's metric
-    float_score: float | None
     size_bytes: int
     float_size_bytes: int
     weight_bytes: int | None = None  # as the target stores them
@@ -63,21 +43,8 @@ class Report(_Record, Paged):
     layers: tuple[LayerReport, ...]
     repairs: tuple[Repair, ...]
     suspects: tuple[Suspect, ...]  # the worst first
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
     events: tuple[Event, ...]
-    seconds: dict[str, float]  # by pass
     curves: tuple[Curve, ...] = ()  # of a refinement
-
-    @property
-    def sqnr_db(self) -> float | None:
-        """Of the worst float output."""
-        return min((output.sqnr_db for output in self.outputs if output.sqnr_db is not None), default=None)
-
-    @property
-    def agreement(self) -> float | None:
-        """Of the worst output that has predictions."""
-        return min((output.agreement for output in self.outputs if output.agreement is not None), default=None)
 
     @property
     def float_layers(self) -> list[str]:
@@ -85,6 +52,46 @@ class Report(_Record, Paged):
         return [layer.name for layer in self.layers if layer.integer_kernel is False]
 
     def __str__(self) -> str:
-        from qcompiler.report.summary import summary
+        return labelled(_rows(self))
 
-        return summary(self)
+
+def _rows(report: Report) -> Rows:
+    yield "Target", f"{report.target}, opset {report.opset}"
+    yield "Checked", f"ONNX checker; {report.session} against float on {report._samples}"
+    count = len(report.violations)
+    yield "Rules", f"{count} violation{'s' * (count > 1)} of the target's" if count else "meets all of the target's"
+    yield from (("Rules", str(violation)) for violation in report.violations[:_MOST_VIOLATIONS])
+    yield from report._quality()
+    share = report.size_bytes / report.float_size_bytes
+    yield "Size", f"{size(report.float_size_bytes)} → {size(report.size_bytes)} ({share:.0%})"
+    if report.weight_bytes:
+        yield "Size", f"{size(report.weight_bytes)} of weights, as the target stores them"
+    if report.widths:
+        counts = sorted(Counter(map(str, report.widths.values())).items(), key=lambda item: item[0].zfill(2))
+        found = (f"{n} in float" if bits == "float" else f"{n} at {bits} bits" for bits, n in counts)
+        yield "Widths", f"of the tensors searched, {', '.join(found)}"
+    for each in report.budgets:
+        yield "Budget", f"{each.key}={each.asked} holds: {each.text(each.used or 0)} of {each.text(each.limit)}"
+    if report.latency_ms is not None and report.float_latency_ms is not None:
+        speed = report.float_latency_ms / report.latency_ms
+        before, after = milliseconds(report.float_latency_ms), milliseconds(report.latency_ms)
+        yield "Latency", f"{before} → {after} ({speed:.2f}× the speed)"
+    yield from (("Kernels", text) for text in _kernels(report))
+    for repair in report.repairs[:MOST_LINES]:
+        yield "Repaired", f"'{repair.tensor}' caused {repair.share:.0%} of the error: {repair.remedy}"
+    if len(report.repairs) > MOST_LINES:
+        yield "Repaired", f"and {len(report.repairs) - MOST_LINES} more tensors"
+    yield from report._remarks()
+
+
+def _kernels(report: Report) -> Iterator[str]:
+    if any(layer.integer_kernel is None for layer in report.layers):
+        yield "not measured, nor is latency: both need the target's own runtime"
+        return
+    total = len(report.layers)
+    yield f"{total - len(report.float_layers)} of {total} Conv, Gemm and MatMul nodes run on integer kernels"
+    by_reason = defaultdict(list)
+    for layer in report.layers:
+        if not layer.integer_kernel:
+            by_reason[layer.reason].append(layer.name)
+    yield from (f"in float ({reason}): {listing(names)}" for reason, names in by_reason.items())

@@ -1,9 +1,10 @@
-"""Columns of plain text."""
+"""Plain text: columns, labelled lines and figures with units."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from qcompiler.errors import printable
-from qcompiler.report.summary import size
 
 
 def table(heads: list[str], rows: list[list[str]], left: int = 1) -> str:
@@ -17,3 +18,21 @@ def table(heads: list[str], rows: list[list[str]], left: int = 1) -> str:
 def count(number: int) -> str:
     """As a budget takes it: 1.81G."""
     return f"{number / 1e12:.3g}T" if 1e12 <= number < 999e12 else size(number).replace(" ", "").removesuffix("B")
+
+
+def size(count: int) -> str:
+    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= pair[0]), (1, "B"))
+    return f"{count / unit:.3g} {name}" if count / unit < 999 else f"{count / unit:.0f} {name}"
+
+
+def milliseconds(time: float) -> str:
+    return f"{time:.3g} ms" if time < 999 else f"{time:.0f} ms"
+
+
+def labelled(rows: Iterable[tuple[str, str]], width: int = 9) -> str:
+    """A label that repeats is shown once, but each note and warning keeps its own."""
+    lines, last = [], ""
+    for label, text in rows:
+        lines.append(f"{'' if label == last else label:<{width}}{printable(text)}")
+        last = label if label not in ("Note", "Warning") else ""
+    return "\n".join(lines)

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from qcompiler.errors import printable
-from qcompiler.report.log import Curve
-from qcompiler.report.schema import Paged
-from qcompiler.version import __version__
-
-FORMAT_VERSION = 1
+from qcompiler.log import Curve
+from qcompiler.report.records import Paged, Record
+from qcompiler.report.tables import labelled
 
 
-class Validation(BaseModel):
+class Validation(Record):
     """How a file did on the held-out samples, in ONNX Runtime."""
-
-    model_config = ConfigDict(frozen=True)
 
     loss: float
     top1: float | None  # percent; None without class labels
@@ -30,10 +23,6 @@ class Validation(BaseModel):
 class TrainingReport(Paged):
     """What `finetune` did, and what it gained."""
 
-    model_config = ConfigDict(frozen=True)
-
-    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
-    version: str = __version__
     learned_from: tuple[str, ...]  # "labels", "teacher"
     augmentation: tuple[str, ...]
     training_samples: int
@@ -46,11 +35,10 @@ class TrainingReport(Paged):
     kept_step: int  # the one that the result is of; 0 if none was better than the model as it came
     before: Validation
     after: Validation
-    warnings: tuple[str, ...]
     curves: tuple[Curve, ...] = ()
 
     def __str__(self) -> str:
-        return "\n".join(f"{label:<9}{printable(text)}" for label, text in self._rows())
+        return labelled(self._rows())
 
     def _rows(self) -> list[tuple[str, str]]:
         how = [
@@ -70,7 +58,7 @@ class TrainingReport(Paged):
         rows.append(("Loss", f"{self.before.loss:.4g} → {self.after.loss:.4g}"))
         if 0 < self.kept_step < self.steps:
             rows.append(("Note", f"The result is from step {self.kept_step}, which did better than the last."))
-        return rows + [("Warning", text) for text in self.warnings]
+        return [*rows, *self._remarks()]
 
 
 _DONE = {"flip": "mirrored", "shift": "shifted"}

@@ -30,6 +30,11 @@ _SURE_OPSET = 21
 _LARGE_BYTES = 4 << 20
 _RUN = ort.RunOptions()
 interrupts.stoppers.append(lambda: setattr(_RUN, "terminate", True))
+SESSIONS = {
+    "default": "an optimized ONNX Runtime session",
+    "wide": "an optimized ONNX Runtime session with unclipped sums",
+    "exact": "ONNX Runtime with exact Q/DQ arithmetic",
+}
 
 
 class LoadError(ModelError):

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcompiler.interpreter.ends import tail_of
+from qcompiler.interpreter.interpreter import Input, Interpreter
 from qcompiler.ir import serialize
 from qcompiler.ir.layers import LINEAR, Layer, layers
 from qcompiler.ir.program import Node, Program, kind, value
 from qcompiler.synthesis.inputs import Form
-from qcompiler.training.ends import tail_of
-from qcompiler.training.interpreter import Input, Interpreter
 
 _TINY = 1e-6
 _TYPICAL_STD = 0.5  # of a trained first layer's outputs

@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from qcompiler.errors import VerificationError
+from qcompiler.interpreter.batches import on_device
 from qcompiler.ir.model import Array, Model
-from qcompiler.runtime.quality import decibels
+from qcompiler.measure.quality import decibels
 from qcompiler.runtime.session import Session, is_random
-from qcompiler.training.batches import on_device
 from qcompiler.training.module import QuantizedModule
 from qcompiler.training.writeback import as_array, evaluating
 

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from qcompiler.data import Dataset
 from qcompiler.errors import ConfigError, DataError, ModelError
+from qcompiler.interpreter.batches import Batches
+from qcompiler.interpreter.ops.dtypes import as_tensor
 from qcompiler.ir.model import Array, Model
+from qcompiler.measure.quality import Reference, top1
 from qcompiler.report.training import Validation
-from qcompiler.runtime.quality import Reference, top1
 from qcompiler.runtime.session import Mode, Session
 from qcompiler.training.augmentation import KINDS, Augmentation, are_images
-from qcompiler.training.batches import Batches
 from qcompiler.training.module import QuantizedModule
 from qcompiler.training.objective import Head, Imitation, Labels, Objective
-from qcompiler.training.ops.dtypes import as_tensor
 
 _TRIAL_SAMPLES = 128
 _HARMLESS = 0.85  # the share of its accuracy that a model keeps on images changed in a way that keeps their class

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompiler.report.log import Curve
+from qcompiler.distributed.devices import World
+from qcompiler.log import Curve
 from qcompiler.training.checkpoint import Checkpoint
-from qcompiler.training.devices import World
 from qcompiler.training.schedule import Schedule
 
 Cost = Sequence[float]  # lower is better, and a later entry settles a tie

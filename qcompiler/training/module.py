@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompiler.errors import ConfigError, brief, suggestion
+from qcompiler.interpreter.interpreter import Input, Interpreter
 from qcompiler.ir import composites, ops, serialize
 from qcompiler.ir import program as ir
 from qcompiler.ir.layers import layers, slot_seen, weight_indices
@@ -25,7 +26,6 @@ from qcompiler.ir.program import Program
 from qcompiler.ir.quantizer import Format
 from qcompiler.quantizers.grids import within
 from qcompiler.targets.schema import Target
-from qcompiler.training.interpreter import Input, Interpreter
 from qcompiler.training.quantizers import Bias, Dynamic, Start, TrainableQuantizer, known_method, make_quantizer
 
 SETTINGS_VERSION = 1

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from qcompiler.documents import word
 from qcompiler.errors import ConfigError, suggestion
+from qcompiler.interpreter.ops.dtypes import at_least_float32
+from qcompiler.interpreter.ops.quantization import dynamic_parameters, spread
 from qcompiler.ir.quantizer import Format, Quantizer
-from qcompiler.training.ops.dtypes import at_least_float32
-from qcompiler.training.ops.quantization import dynamic_parameters, spread
 from qcompiler.training.rounding import Grid, fake_quantize, round_through
 
 ROLES = ("weights", "activations")

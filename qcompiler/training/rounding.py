@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcompiler.training.ops.dtypes import at_least_float32
+from qcompiler.interpreter.ops.dtypes import at_least_float32
 
 
 class Grid(NamedTuple):

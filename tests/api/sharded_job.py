@@ -50,7 +50,7 @@ def main():
 def die():
     """Rank 1 ends at its first job."""
     from qcompiler.__main__ import main
-    from qcompiler.passes import base
+    from qcompiler.job import context as base
 
     if RANK:
         base.observe = lambda *arguments, **options: os._exit(9)

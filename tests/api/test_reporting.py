@@ -13,8 +13,8 @@ import tomlkit
 from typer.testing import CliRunner
 
 import qcompiler as qc
-from qcompiler.api import detailing
 from qcompiler.cli import app
+from qcompiler.comparison import detailing
 from tests.graphs import samples
 from tests.networks import compiled, residual
 

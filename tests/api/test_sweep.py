@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 import qcompiler as qc
 from qcompiler.cli import app
-from qcompiler.passes import base, search_space
+from qcompiler.job import job as base
+from qcompiler.search import search_space
 from tests.graphs import samples
 from tests.networks import QUICK, branches, compiled, residual
 

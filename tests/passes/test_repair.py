@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import qcompiler as qc
-from qcompiler.passes import diagnosis
+from qcompiler.measure import diagnosis
 from tests.graphs import model, op_types, positive, run, samples, sqnr
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from qcompiler.passes import search_space
 from qcompiler.passes.search_bits import SearchBits
+from qcompiler.search import search_space
 from tests.graphs import constants, model, samples
 from tests.networks import QUICK, branches, compiled, residual
 
@@ -175,7 +175,7 @@ def test_the_cache_spares_the_work_and_changes_nothing(tmp_path, monkeypatch):
     plain = compiled(residual(), budget="weights=5bits", **options)
     compiled(residual(), budget="weights=3bits", cache=tmp_path, **options)
     with monkeypatch.context() as patch:
-        patch.setattr("qcompiler.passes.base.observe", lambda *arguments: pytest.fail("calibrated again"))
+        patch.setattr("qcompiler.job.job.observe", lambda *arguments: pytest.fail("calibrated again"))
         patch.delattr(search_space, "measured_costs")
         assert compiled(residual(), budget="weights=5bits", cache=tmp_path, **options).model == plain.model
     for entry in tmp_path.iterdir():

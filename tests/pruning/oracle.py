@@ -5,7 +5,7 @@ import onnx
 import torch
 
 import qcompiler as qc
-from qcompiler.training.interpreter import Input, Interpreter
+from qcompiler.interpreter.interpreter import Input, Interpreter
 from tests.graphs import run, samples
 
 

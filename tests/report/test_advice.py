@@ -1,4 +1,4 @@
-"""Each warning comes from a real run, so that a change to its words cannot lose its remedy unseen."""
+"""Each warning comes from a real run, so that none can lose its kind, and so its remedy, unseen."""
 
 import json
 import shlex
@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from qcompiler.cli import app
 from qcompiler.report.advice import Situation, advised
+from qcompiler.report.records import Paged
 from tests.graphs import model, samples
 from tests.networks import branches, residual
 
@@ -72,5 +73,5 @@ def test_time_limits(run):
 
 
 def test_a_name_cannot_choose_the_advice():
-    (advice,) = advised(["No sample gave 'Nothing was quantized' a value."], Situation())
+    (advice,) = advised(Paged(warnings=["No sample gave 'Nothing was quantized' a value."]), Situation())
     assert not advice.paste

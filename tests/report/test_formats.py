@@ -3,7 +3,7 @@ import json
 import pytest
 
 import qcompiler as qc
-from qcompiler.api.reporting import write_report
+from qcompiler.job.reporting import write_report
 from tests.reports import FIXTURES, RECORDS, frozen
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qcompiler.interpreter.interpreter import Interpreter
 from qcompiler.ir import program as ir
 from qcompiler.ir.layers import weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
-from qcompiler.training.interpreter import Interpreter
 
 _FEWEST_LAYERS, _MOST_LAYERS = 2, 6
 

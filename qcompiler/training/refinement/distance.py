@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcompiler.interpreter.ends import End
+from qcompiler.interpreter.hessian import Hessians, Request
 from qcompiler.ir.layers import layers
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
-from qcompiler.training.ends import End
-from qcompiler.training.hessian import Hessians, Request
 
 _INNER = 0.5  # the weight of all inner tensors together, beside an output's
 _FLOOR = 0.1  # what happened not to matter to a few projections must not be left free to drift

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from qcompiler.data import Dataset
+from qcompiler.distributed.devices import World
 from qcompiler.errors import ConfigError
+from qcompiler.interpreter.batches import Batches, on_device
+from qcompiler.interpreter.ends import tail_of
+from qcompiler.interpreter.hessian import Hessians
+from qcompiler.interpreter.interpreter import Interpreter
 from qcompiler.ir import serialize
 from qcompiler.ir.layers import layers
 from qcompiler.ir.program import Program
 from qcompiler.training.augmentation import KINDS, Augmentation, are_images
-from qcompiler.training.batches import Batches, on_device
 from qcompiler.training.checkpoint import job_of
-from qcompiler.training.devices import World
-from qcompiler.training.ends import tail_of
-from qcompiler.training.hessian import Hessians
-from qcompiler.training.interpreter import Interpreter
 from qcompiler.training.optimizer import ScaledAdam
 from qcompiler.training.refinement.blocks import Cache, Run, cut, reached_by_weights
 from qcompiler.training.refinement.course import Course, stages_for

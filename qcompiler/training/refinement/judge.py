@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from qcompiler.config import Config
+from qcompiler.interpreter.ends import End, tail_of
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array, Model
 from qcompiler.ir.plan import Plan
 from qcompiler.ir.program import Program
+from qcompiler.job.job import Job
+from qcompiler.measure.floors import shortfall
+from qcompiler.measure.quality import Reference
 from qcompiler.qdq.emit import emit
-from qcompiler.report.floors import shortfall
-from qcompiler.runtime.quality import Reference
 from qcompiler.runtime.session import Mode, Session
-from qcompiler.targets.schema import Target
-from qcompiler.training.ends import End, tail_of
 
 Cost = tuple[float, float]  # how far a floor is missed, and the outputs' noise over their signal
 
@@ -26,8 +25,8 @@ Cost = tuple[float, float]  # how far a floor is missed, and the outputs' noise 
 class Judge:
     """The error is taken at the program's ends. Behind a Softmax, the few doubtful samples would decide alone."""
 
-    def __init__(self, program: Program, target: Target, mode: Mode, reference: Reference, config: Config) -> None:
-        self._program, self._target, self._mode, self._outputs, self._config = program, target, mode, reference, config
+    def __init__(self, program: Program, job: Job) -> None:
+        self._program, self._job, reference = program, job, job.reference
         tail = tail_of(program)
         self._ends = {end.tensor: end for end in tail.ends} if tail.tensors else {}
         if self._ends:
@@ -39,20 +38,17 @@ class Judge:
             self._signals = Reference(session, reference.data, reference.batch_size)
 
     def __call__(self, plan: Plan) -> Cost:
-        missed = 0.0
-        if self._config.has_floor or not self._ends:
-            quality = self._outputs.compare(Session(self._emitted(self._program, plan), self._mode))
-            missed = shortfall(quality, self._config)
+        job, missed = self._job, 0.0
+        if job.config.has_floor or not self._ends:
+            quality = job.reference.compare(job.session(replace(self._program, plan=plan)))
+            missed = shortfall(quality, job.config)
             if not self._ends:
                 return missed, quality.error
-        quality = self._signals.compare(_Signals(self._emitted(self._exposed, plan), self._mode, self._ends))
+        quality = self._signals.compare(
+            _Signals(emit(replace(self._exposed, plan=plan), job.target), job.mode, self._ends)
+        )
         levels = [output.worst_channels_db for output in quality.outputs if output.name in self._ends]
         return missed, sum(10 ** (-level / 10) for level in levels if level is not None)
-
-    def _emitted(self, program: Program, plan: Plan) -> Model:
-        trial = copy.copy(program)
-        trial.plan = plan
-        return emit(trial, self._target)
 
 
 class _Signals(Session):

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from qcompiler.interpreter.interpreter import Interpreter
 from qcompiler.ir.layers import Layer, layers
 from qcompiler.ir.plan import SQUARED, Plan, Slot
 from qcompiler.ir.program import Program
-from qcompiler.training.interpreter import Interpreter
 from qcompiler.training.module import QuantizedModule
 from qcompiler.training.quantizers import LearnedStep, TrainableQuantizer
 from qcompiler.training.refinement.integers import LearnedIntegers

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import qcompiler as qc
-from qcompiler import pipeline
-from qcompiler.api.opening import open_job
+from qcompiler.fitting import runner
+from qcompiler.job.opening import open_job
 from qcompiler.qdq.emit import emit
 from qcompiler.training.refinement.blocks import cut
 from qcompiler.training.refinement.integers import Regularizer
@@ -33,7 +33,7 @@ def planned():
     feeds = samples(proto, 128)
     feeds["x"] = feeds["x"] * 0.1 + feeds["x"][:, :1]  # correlated columns, which error feedback moves far
     program, context = open_job(proto, feeds, qc.Config(weight_bits=4))
-    pipeline.run(qc.default_pipeline(weight_bits=4), program, context)
+    runner.run(qc.default_pipeline(weight_bits=4), program, context)
     return program, context.target, feeds
 
 

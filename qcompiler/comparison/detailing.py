@@ -1,0 +1,134 @@
+"""The work that `report` and `tensorboard` add to `quantize` and `finetune`. A run with neither never imports it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qcompiler import extras
+from qcompiler.comparison import compare_models, conformed
+from qcompiler.errors import ModelError, QCompilerError, brief
+from qcompiler.files import PathLike
+from qcompiler.ir import serialize
+from qcompiler.ir.model import Model
+from qcompiler.ir.program import Program
+from qcompiler.job.job import Job
+from qcompiler.job.reporting import check_folder, check_report, write_report
+from qcompiler.job.runs import run_of
+from qcompiler.qdq.lift import lift
+from qcompiler.report.advice import GOOD_DB, Situation, advised
+from qcompiler.report.details import DetailedReport, DetailedTraining
+from qcompiler.report.schema import Report
+from qcompiler.report.training import TrainingReport
+from qcompiler.resources.ledger import Ledger
+from qcompiler.runtime.sizes import sizes
+
+if TYPE_CHECKING:
+    from qcompiler.data import Dataset
+    from qcompiler.report.board import Board
+
+_SAMPLES = 32
+
+
+class Detailing:
+    """Made before any work, so that a folder that cannot be written is refused at once."""
+
+    def __init__(self, report: PathLike | None, tensorboard: PathLike | None, others: Iterable[object]) -> None:
+        """`others` are the run's inputs and outputs; those that are paths are kept from harm."""
+        self._report, self._tensorboard = report, tensorboard
+        self._kept = [Path(each) for each in others if isinstance(each, str | Path)]
+        self._board: Board | None = None
+        if tensorboard is not None:
+            extras.require("tensorboard", "--tensorboard")
+            check_folder(tensorboard, ["events"], self._kept)
+        check_report(report, self._kept)
+
+    def follow(self, job: Job, program: Program | None = None) -> None:
+        """Once the job is open, and its inputs are all known."""
+        self._kept += job.inputs
+        check_report(self._report, self._kept)
+        if self._tensorboard is not None:
+            from qcompiler.report.board import Board
+
+            self._board = Board(Path(self._tensorboard))
+            job.log.watch = self._board.curves
+            if program is not None:
+                self.stage("read", program)
+
+    def stage(self, name: str, program: Program) -> None:
+        if self._board is not None:
+            self._board.stage(name, program)
+
+    def of_quantization(
+        self, report: Report, model: Model, job: Job, given: object, call: dict[str, Any]
+    ) -> DetailedReport:
+        """`given` is the model as the caller gave it, and `call` the arguments that are not in the config."""
+        run = run_of("quantize", given, config=job.config, **call)
+        levels = [each.worst_channels_db for each in report.outputs if each.worst_channels_db is not None]
+        spent = time.monotonic() - job.log.began
+        situation = Situation(run, report.target, min(levels, default=None), report.float_latency_ms, spent)
+        # Findings take dozens of runs, and a good result needs no remedy.
+        is_good = min(levels, default=GOOD_DB) >= GOOD_DB and (bool(levels) or report.agreement in (None, 100))
+        findings = self._report is not None and not is_good
+        found = self._measured(model, job.source, job.final_reference.data, job, str(report), findings)
+        found.pop("schedule", None)
+        return DetailedReport(**dict(report), **found, advice=advised(report, situation), run=run)
+
+    def of_training(
+        self,
+        report: TrainingReport,
+        model: Model,
+        teacher: Model | None,
+        job: Job,
+        given: object,
+        call: dict[str, Any],
+    ) -> DetailedTraining:
+        run = run_of("finetune", given, **call)
+        advice = advised(report, Situation(run, job.target.name, seconds=report.seconds))
+        if teacher is not None:
+            with contextlib.suppress(ModelError):  # the comparison then says what is wrong
+                teacher = conformed(teacher, model)[0]
+        found = self._measured(model, teacher, job.data, job, str(report), findings=False)
+        return DetailedTraining(**dict(report), **found, advice=advice, run=run, size_bytes=model.nbytes)
+
+    def write(self, record: Report | TrainingReport) -> None:
+        write_report(record, self._report, self._kept)
+
+    def _measured(
+        self, model: Model, source: Model | None, data: Dataset, job: Job, summary: str, findings: bool
+    ) -> dict[str, Any]:
+        """The model is verified by now, so what cannot be measured is said, and does not cost the result."""
+        found: dict[str, Any] = {"unmeasured": []}
+        job.progress("report", 0, 0)
+        if self._board is not None:
+            self._board.text("summary", summary)
+        if model.is_huge or job.remainder is not None:
+            reason = "ONNX Runtime runs only a part of it" if job.remainder else "it would take too much memory"
+            return {"unmeasured": [f"The model was not measured layer by layer: {reason}."]}
+        program = lift(model)
+        found["scopes"] = {node.name: node.scope for node in program.nodes() if node.scope}
+        try:
+            ledger = Ledger(program, job.target, sizes(program, job.example))
+            found |= {"layer_usage": ledger.layers(), "schedule": ledger.timeline()}
+        except QCompilerError as error:
+            found["unmeasured"].append(f"The layers' sizes were not counted: {brief(error)}")
+        if self._board is not None:
+            self._board.graph(serialize.read(model))
+            self._board.weights(program)
+            self._board.widths(found.get("layer_usage", ()))
+        del program
+        if source is None:
+            found["unmeasured"].append("The layers' errors were not measured: that takes a float model, as --teacher.")
+            return found
+        try:
+            found["comparison"] = compare_models(
+                source, model, data.sample(_SAMPLES), samples=_SAMPLES, findings=findings, progress=job.progress
+            )
+        except (QCompilerError, MemoryError) as error:
+            found["unmeasured"].append(f"The layers' errors were not measured: {brief(error)}")
+        if self._board is not None and "comparison" in found:
+            self._board.similarity(found["comparison"].layers)
+        return found

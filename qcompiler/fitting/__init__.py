@@ -1,0 +1,1 @@
+"""The fitter, and what its passes share with the searches that call it."""

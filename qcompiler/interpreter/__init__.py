@@ -1,0 +1,1 @@
+"""A program as a graph of torch operations, and its Hessians."""

@@ -1,0 +1,1 @@
+"""What every command shares: opening, the split of the data, verifying, the result, and writing it."""

@@ -1,0 +1,163 @@
+"""What any command works with: the float model, the data, the target and options, and the record."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qcompiler.config import Config
+from qcompiler.data import Dataset
+from qcompiler.distributed.crew import Crew
+from qcompiler.distributed.ranks import Ranks
+from qcompiler.errors import DataError, QCompilerError, brief
+from qcompiler.frontends import input_specs
+from qcompiler.ir import serialize
+from qcompiler.ir.model import Array, Model
+from qcompiler.ir.program import Program
+from qcompiler.job.split import MOST_SAMPLES, Split
+from qcompiler.log import Log
+from qcompiler.measure.original import Original
+from qcompiler.measure.quality import Reference
+from qcompiler.qdq.emit import emit
+from qcompiler.runtime.observe import Collector, Mergeable, observe
+from qcompiler.runtime.session import Mode, Session, sums_clip
+from qcompiler.runtime.sizes import example
+from qcompiler.runtime.store import Store
+from qcompiler.targets.matching import Matcher
+from qcompiler.targets.schema import Target
+
+Progress = Callable[[str, int, int], None]  # (stage, steps done, steps in all); 0 in all where they are not counted
+
+_CHECKED_SAMPLES = 64
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """The progress of work that nobody watches."""
+
+
+@dataclass(frozen=True)
+class Job:
+    target: Target
+    config: Config
+    original: Original
+    split: Split | None = None
+    inputs: Sequence[Path] = ()  # files that nothing may overwrite
+    output: Path | None = None
+    progress: Progress = silent
+    log: Log = field(default_factory=Log)
+    remainder: Model | None = None  # the rest of a model that can be run only as far as the outputs of `source`
+    crew: Crew = field(default_factory=Crew)  # the other processes, under torchrun
+
+    @property
+    def source(self) -> Model:
+        """The float model as it came."""
+        return self.original.model
+
+    @property
+    def samples(self) -> Split:
+        if self.split is None:
+            raise DataError(f"the pass '{self.log.stage}' needs calibration data. Give some.")
+        return self.split
+
+    @cached_property
+    def data(self) -> Dataset:
+        """What statistics are gathered on."""
+        return self.samples.fitting.sample(MOST_SAMPLES)
+
+    @cached_property
+    def example(self) -> dict[str, Array]:
+        """The feeds of the one run that memory, operations and time are counted for."""
+        return example(input_specs(self.source), self.data if self.split else None, self.config.shape)
+
+    @cached_property
+    def store(self) -> Store | None:
+        return None if self.config.cache is None else Store(self.config.cache)
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        return Matcher(self.target)
+
+    @property
+    def mode(self) -> Mode:
+        """How a result is run so that it gives the target's answers."""
+        if self.target.runtime.engine != "onnxruntime":
+            return "exact"
+        return "wide" if self.target.runtime.wide_sums and sums_clip() else "default"
+
+    @property
+    def batch_size(self) -> int:
+        return self.original.batch_size(self.data)
+
+    @property
+    def reference(self) -> Reference:
+        """What variants are judged against: the samples held out for that, or else some that are fitted."""
+        return self._reference_on(self.samples.judging)
+
+    @property
+    def final_reference(self) -> Reference:
+        """What the finished result is verified against."""
+        return self._reference_on(self.samples.held_out)
+
+    def _reference_on(self, data: Dataset | None) -> Reference:
+        count = _CHECKED_SAMPLES // (2 if self.config.effort == "fast" else 1)
+        chosen = self.data.sample(count) if data is None else data.sample(MOST_SAMPLES)
+        return self.original.reference(chosen, self.config.metric)
+
+    def session(self, program: Program) -> Session:
+        """The file that the program gives, as the target would run it."""
+        return Session(emit(program, self.target), self.mode)
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Announce and time a step. An error that is not one of ours says which step it came from."""
+        self.log.stage, start = name, time.perf_counter()
+        self.progress(name, 0, 0)
+        try:
+            yield
+        except (QCompilerError, MemoryError):
+            raise
+        except Exception as error:
+            raise QCompilerError(f"the pass '{name}' failed with {type(error).__name__}: {brief(error)}") from error
+        self.log.seconds[name] = self.log.seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def observe(self, program: Program, wanted: Sequence[tuple[str, Collector]], data: Dataset | None = None) -> None:
+        """Run the float program over the data once, and show each collector its tensor."""
+        data, done = self.data if data is None else data, 0
+
+        def advance(samples: int) -> None:
+            nonlocal done
+            self.progress(self.log.stage, done := done + samples, len(data))
+
+        def gather() -> None:
+            if self.crew.ranks.size == 1 or not all(isinstance(collector, Mergeable) for _, collector in wanted):
+                observe(program, data, wanted, self.batch_size, advance, device=self.config.device)
+            else:
+                self.crew.merged(self, _observe_share, _merge_collectors, program, data, wanted, self.batch_size)
+
+        if wanted and self.store is not None:
+            self.store.observed(serialize.write(program), data, wanted, gather)
+        elif wanted:
+            gather()
+
+
+def _observe_share(
+    job: Job, ranks: Ranks, program: Program, data: Dataset, wanted: list[tuple[str, Any]], batch_size: int
+) -> list[Mergeable]:
+    first, share = data.stretch(ranks.rank, ranks.size)
+    if len(share):
+        observe(program, share, wanted, batch_size, first=first, device=job.config.device)
+    return list({id(collector): collector for _, collector in wanted}.values())
+
+
+def _merge_collectors(earlier: list[Mergeable], later: list[Mergeable]) -> list[Mergeable]:
+    with np.errstate(all="ignore"):
+        for own, other in zip(earlier, later, strict=True):
+            own.merge(other)
+    return earlier

@@ -1,0 +1,139 @@
+"""From what the user gave to a Program and the Job that it belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
+
+from qcompiler import frontends, targets
+from qcompiler.config import Config
+from qcompiler.data import Dataset, open_data
+from qcompiler.errors import DataError, ModelError, brief
+from qcompiler.files import PathLike, check_output
+from qcompiler.ir import serialize
+from qcompiler.ir.cutting import join
+from qcompiler.ir.model import Model
+from qcompiler.ir.opsets import downgrade, upgrade
+from qcompiler.ir.program import Program, kind
+from qcompiler.job.job import Job, Progress, silent
+from qcompiler.job.refining import check_torch, open_refinement
+from qcompiler.job.runnable import make_runnable
+from qcompiler.job.split import MOST_SAMPLES, Share, Split
+from qcompiler.log import Log, listing
+from qcompiler.measure.original import Original
+from qcompiler.qdq import metadata
+from qcompiler.qdq.lift import DEQUANTIZE, QUANTIZE
+from qcompiler.runtime.session import LoadError, Session, has_cuda, newest_opset
+from qcompiler.runtime.static_shapes import with_static_shapes
+from qcompiler.runtime.validation import complaint
+
+_FLOOR_SHARE = 0.25
+_REFINEMENT = Share(0.1, 256, few=32)
+_UNFITTED, _FEWEST_TO_SPLIT = Share(1 / 8, 64), 128
+
+
+def open_job(
+    model: object,
+    data: object | None,
+    config: Config,
+    progress: Progress | None = None,
+    output: PathLike | None = None,
+    inputs: Sequence[Path] = (),
+    may_cut: bool = False,
+) -> tuple[Program, Job]:
+    """Read and check everything that can be, before any long work. `inputs` are more files not to overwrite.
+
+    With `may_cut`, the program may be only the part that ONNX Runtime can run: pass what comes of it to `completed`.
+    """
+    log, progress = Log(), progress or silent
+    check_torch(config)
+    target = targets.load(config.target)
+    paths = [*inputs, *(Path(each) for each in (model, config.target) if isinstance(each, str | Path))]
+    if output is not None:
+        check_output(output, paths)
+    progress("read", 0, 0)
+    source = None if data is None else open_data(data, config.preprocess)
+    loaded, files = frontends.load(model, source)
+    paths += [*files, *(source.paths if source else ())]
+    if output is not None:
+        check_output(output, paths)
+    if loaded.opset > newest_opset():
+        log.note(f"Opset {loaded.opset} is too new for ONNX Runtime, so the model now has {newest_opset()}.")
+        loaded = downgrade(loaded, newest_opset())
+    split = None
+    if source is not None:
+        dataset = source.bind(frontends.input_specs(loaded))
+        if not target.runtime.dynamic_shapes:
+            loaded, shapes = with_static_shapes(loaded, dataset, target.name)
+            if fixed := ", ".join(f"'{name}' to {shape}" for name, shape in shapes.items()):
+                log.note(f"The target takes no free dimensions, so the data fixed {fixed}.")
+        split = _split(dataset, config, log)
+    files, written = [path.absolute() for path in paths], None if output is None else Path(output)
+    job = open_refinement(Job(target, config, Original(loaded), split, files, written, progress, log))
+    if config.device != "cpu" and not has_cuda():
+        job.log.warn(
+            "Statistics were gathered on the CPU. For the GPU, install onnxruntime-gpu in place of onnxruntime."
+        )
+    for note in target.notes:
+        job.log.note(note)
+    with _damage_reported():
+        program = serialize.read(upgrade(loaded))
+    if not any(program.nodes("DequantizeLinear")):
+        metadata.remove(program.header)
+    if foreign := sorted({kind(node) for node in program.nodes() if node.domain} - {*QUANTIZE, *DEQUANTIZE}):
+        job.log.note(f"Ops from outside the ONNX standard pass through in float: {listing(foreign)}.")
+    if source is not None or may_cut:
+        try:
+            _try_out(job)
+        except LoadError:
+            with _damage_reported():
+                program, job = make_runnable(program, job, may_cut)
+            _try_out(job)
+    return program, job
+
+
+def completed(model: Model, job: Job) -> Model:
+    """`model`, joined to what `open_job` cut off."""
+    if job.remainder is None:
+        return model
+    whole = join(model, job.remainder)
+    if fault := complaint(whole):
+        job.log.warn(f"ONNX's checker refuses the result, which holds ops that it may not know: {fault}")
+    return whole
+
+
+def _try_out(job: Job) -> None:
+    """So that a broken model is reported as such, and not as the fault of a pass."""
+    if job.split is None:
+        Session(job.source, "unoptimized")
+    else:
+        job.batch_size  # noqa: B018 - runs the model
+
+
+@contextlib.contextmanager
+def _damage_reported() -> Iterator[None]:
+    """Until the runtime has loaded a model, nothing in it is known to be well formed."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ValidationError, InferenceError) as error:
+        raise ModelError(f"the model is damaged: {brief(error)}. Export or copy it again.") from error
+
+
+def _split(data: Dataset, config: Config, log: Log) -> Split:
+    """A fit does better on its own samples than on others, by 10 dB at few bits, so some are held out."""
+    for warning in data.warnings:
+        log.warn(warning[0].upper() + warning[1:])
+    if config.max_drop is not None and config.metric is None and not data.has_labels:
+        raise DataError("--max-drop needs labels: add a `labels` array to the data, or a sub-folder for each class.")
+    judging = _FLOOR_SHARE * config.has_floor
+    if config.effort == "max":
+        judging = max(judging, config.refinement.validation or _REFINEMENT.of(len(data)))
+    unfitted = config.is_narrow and not judging and len(data) >= _FEWEST_TO_SPLIT
+    split = Split.of(data, config.seed, judging, _UNFITTED.of(len(data)) * unfitted)
+    if len(split.fitting) > MOST_SAMPLES:
+        log.note(f"Calibration uses {MOST_SAMPLES} samples, evenly spread over the {len(split.fitting)} given.")
+    return split

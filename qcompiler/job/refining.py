@@ -1,0 +1,73 @@
+"""What a compile that takes gradients needs settled before its long work, and after it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from qcompiler import extras, frontends
+from qcompiler.config import Config
+from qcompiler.data import open_data
+from qcompiler.errors import OutputError
+from qcompiler.files import check_output
+from qcompiler.job.job import Job
+
+_LATE = 1.05
+
+
+def check_torch(config: Config) -> None:
+    if config.effort == "max" or config.searches_by_hessian:
+        extras.require("torch", "--effort max" if config.effort == "max" else 'the range search "hessian"')
+        from qcompiler.distributed.devices import find_device
+
+        find_device(config.device)
+
+
+def open_refinement(job: Job) -> Job:
+    """With the training data, and with a checkpoint that is known to be writable."""
+    settings = job.config.refinement
+    if job.split is None:
+        return job
+    if job.config.effort != "max":
+        if not settings.is_default:  # no error: one config file may serve every effort
+            job.log.warn("The refinement options have no effect without --effort max.", "idle_refinement")
+        return job
+    if settings.data is not None:
+        source = open_data(settings.data, job.config.preprocess)
+        training = source.bind(frontends.input_specs(job.source))
+        inputs = [*job.inputs, *(path.absolute() for path in source.paths)]
+        job = replace(job, split=replace(job.split, training=training), inputs=inputs)
+        for warning in training.warnings:
+            job.log.warn(f"Of the refinement's data: {warning}")
+        if job.output is not None:
+            check_output(job.output, inputs)
+    check_checkpoint(checkpoint_of(job), job)
+    return job
+
+
+def checkpoint_of(job: Job) -> Path | None:
+    return job.config.refinement.checkpoint or (None if job.output is None else Path(f"{job.output}.checkpoint"))
+
+
+def check_checkpoint(path: Path | None, job: Job) -> None:
+    if path is not None:
+        if job.output is not None and path.resolve() == job.output.resolve():
+            raise OutputError(f"'{path}' is both the checkpoint and the output. Choose another path for one of them.")
+        check_output(path, job.inputs)
+
+
+def drop_checkpoint(job: Job) -> None:
+    """Once the model is written. One that the user named is theirs to keep."""
+    if job.config.effort == "max" and job.config.refinement.checkpoint is None and (path := checkpoint_of(job)):
+        path.unlink(missing_ok=True)
+
+
+def note_overrun(job: Job) -> None:
+    limit, spent = job.config.time_limit, time.monotonic() - job.log.began
+    if limit is not None and spent > _LATE * limit:
+        job.log.warn(
+            f"The compile took {spent:.3g} s, over its time limit of {limit:g} s: calibration and verification cannot "
+            "be cut short. Give fewer samples, or --effort fast.",
+            "overrun",
+        )

@@ -1,0 +1,54 @@
+"""What a command that makes a model hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import onnx
+
+from qcompiler.config import Config
+from qcompiler.files import PathLike
+from qcompiler.ir.model import Model
+from qcompiler.job.saved_config import write_config
+from qcompiler.qdq.saving import save
+from qcompiler.report.records import Paged
+from qcompiler.report.schema import Report
+
+R = TypeVar("R", bound=Paged)
+
+
+class Outcome(Generic[R]):
+    """A verified model, and the report on it."""
+
+    def __init__(self, model: Model, report: R, inputs: Sequence[Path] = ()) -> None:
+        self._model, self.report, self._inputs = model, report, inputs
+        self._page = report
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        return self._model.to_proto()
+
+    def save(self, path: PathLike) -> None:
+        """Write the model, whole or not at all, and never over one of its own inputs. Edits to `model` are kept."""
+        save(Model.from_proto(self.model) if "model" in vars(self) else self._model, path, self._inputs)
+
+    def __repr__(self) -> str:
+        return str(self.report)
+
+    def _repr_html_(self) -> str:
+        return self._page._repr_html_()
+
+
+class Result(Outcome[Report]):
+    """A verified model, the report on it, and the config that makes it again with no search."""
+
+    def __init__(self, model: Model, report: Report, inputs: Sequence[Path] = (), config: Config | None = None) -> None:
+        super().__init__(model, report, inputs)
+        self.config = config or Config()
+
+    def save_config(self, path: PathLike) -> None:
+        """Write `config`, with the widths that a search chose, as TOML or JSON."""
+        write_config(self.config, path, self._inputs)

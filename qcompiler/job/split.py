@@ -1,0 +1,44 @@
+"""The one split of the data: what is fitted, what choices are judged on, and what vouches for the result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qcompiler.data import Dataset
+
+MOST_SAMPLES = 2048  # more no longer move a range or a covariance
+
+
+@dataclass(frozen=True)
+class Share:
+    """How many samples to hold out: a usual part, but more of a few, to judge by, and less of many, to be quick."""
+
+    usual: float
+    most: int
+    few: int = 0
+
+    def of(self, samples: int) -> float:
+        return min(max(self.usual, min(self.few / samples, 0.25)), self.most / samples)
+
+
+@dataclass(frozen=True)
+class Split:
+    fitting: Dataset  # all that statistics, fits and gradients may see
+    judging: Dataset | None = None  # held out, to choose among variants
+    vouching: Dataset | None = None  # held out, for the figures of the result
+    training: Dataset | None = None  # what gradients learn from, where the user gave other samples for that
+
+    @classmethod
+    def of(cls, data: Dataset, seed: int, judging: float = 0.0, vouching: float = 0.0) -> Split:
+        """The shares are of all the data. Judging samples must be had; vouching ones are taken if there are any."""
+        judged = vouched = None
+        if judging:
+            data, judged = data.split(judging, seed)
+        if vouching and len(data.chunks(1)) > 1:
+            data, vouched = data.split(vouching / (1 - judging), seed)
+        return cls(data, judged, vouched)
+
+    @property
+    def held_out(self) -> Dataset | None:
+        """The samples that say most about new data."""
+        return self.judging if self.vouching is None else self.vouching

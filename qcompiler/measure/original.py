@@ -1,0 +1,53 @@
+"""The float model that results are held against. What has been run on it is not run again."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from qcompiler.data import Dataset
+from qcompiler.errors import ModelError
+from qcompiler.ir.model import Model
+from qcompiler.measure.quality import Metric, Reference
+from qcompiler.runtime.session import Session, is_random
+
+_BATCH = 16
+_SMALL_BYTES = 2e6
+_KEPT_BYTES = 100e6  # a session holds a packed copy of the weights
+
+
+class Original:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._session: Session | None = None
+        self._batch_size: int | None = None
+        self._references: dict[Hashable, Reference] = {}
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it runs in no time."""
+        return self.model.nbytes < _SMALL_BYTES
+
+    def session(self) -> Session:
+        """A random model gets a new one each time, which then draws the same noise."""
+        session = self._session or Session(self.model)
+        if self.model.nbytes < _KEPT_BYTES and not is_random(self.model):
+            self._session = session
+        return session
+
+    def batch_size(self, data: Dataset) -> int:
+        """One for a model that declares a free batch but has a batch of one written into it."""
+        if self._batch_size is None:
+            session, few = self.session(), data.sample(2)
+            singles = [session.run(batch.feeds) for batch in few.batches(1)]
+            try:
+                together = [session.run(batch.feeds) for batch in few.batches(2)]
+            except ModelError:
+                together = []
+            sizes = [sum(getattr(each, "size", 0) for run in runs for each in run) for runs in (singles, together)]
+            self._batch_size = _BATCH if together and sizes[0] == sizes[1] else 1
+        return self._batch_size
+
+    def reference(self, data: Dataset, metric: Metric | None = None) -> Reference:
+        if (key := (data.origin, data.numbers.tobytes(), id(metric))) not in self._references:
+            self._references[key] = Reference(self.session(), data, min(self.batch_size(data), 4), metric)
+        return self._references[key]

@@ -1,0 +1,90 @@
+"""What the reports of all commands have in common. `model_dump_json` writes one, and `model_validate_json` reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from qcompiler.log import Kind, Log
+from qcompiler.measure.quality import OutputQuality, Quality
+from qcompiler.version import __version__
+
+FORMAT_VERSION = 1
+MOST_LINES = 6  # of a summary, for one topic
+
+Rows = Iterator[tuple[str, str]]  # of a summary: a label, and a line of text
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Paged(Record):
+    """A command's whole report, which a notebook shows as its page."""
+
+    _framed: ClassVar[Callable[[Any], str]]  # the package sets it: the page knows records, and they do not know it
+
+    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
+    version: str = __version__
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    warning_kinds: dict[str, Kind] = {}  # by text
+
+    def _remarks(self) -> Rows:
+        yield from (("Note", text) for text in self.notes)
+        yield from (("Warning", text) for text in self.warnings)
+
+    def _repr_html_(self) -> str:
+        return Paged._framed(self)
+
+
+def remarks_of(log: Log) -> dict[str, Any]:
+    """The fields of `Paged` that come from the log."""
+    return {"notes": tuple(log.notes), "warnings": tuple(log.warnings), "warning_kinds": dict(log.warnings)}
+
+
+class Measured(Paged):
+    """The report on a model that was held against the one that it was made from."""
+
+    target: str
+    samples: int  # that the quality was measured on
+    held_out: bool  # whether they were kept from all fitting
+    outputs: tuple[OutputQuality, ...]
+    score: float | None  # top-1 in percent, or the user's metric
+    float_score: float | None
+    seconds: dict[str, float]  # by pass or stage
+
+    @property
+    def sqnr_db(self) -> float | None:
+        """Of the worst float output."""
+        return min((output.sqnr_db for output in self.outputs if output.sqnr_db is not None), default=None)
+
+    @property
+    def agreement(self) -> float | None:
+        """Of the worst output that has predictions."""
+        return min((output.agreement for output in self.outputs if output.agreement is not None), default=None)
+
+    @property
+    def _samples(self) -> str:
+        return f"{self.samples} {'held-out' if self.held_out else 'calibration'} samples"
+
+    def _quality(self) -> Rows:
+        outputs = sorted(self.outputs, key=lambda output: output.worst_channels_db or 0)
+        for output in outputs[:MOST_LINES]:
+            whole, worst = output.sqnr_db, output.worst_channels_db
+            figures = [] if whole is None else [f"SQNR {whole:.1f} dB"]
+            if whole is not None and worst is not None and worst < whole - 1:
+                figures.append(f"{worst:.1f} dB in its worst channels")
+            figures += [] if output.agreement is None else [f"agreement {output.agreement:.1f}%"]
+            yield "Quality", f"'{output.name}': {', '.join(figures)}"
+        if len(outputs) > MOST_LINES:
+            yield "Quality", f"and {len(outputs) - MOST_LINES} better outputs"
+        if self.score is not None:
+            yield "Score", f"{self.float_score:.4g} → {self.score:.4g}"
+
+
+def figures_of(quality: Quality) -> dict[str, Any]:
+    """The fields of `Measured` that come from a measurement."""
+    return {key: getattr(quality, key) for key in ("samples", "outputs", "score", "float_score")}

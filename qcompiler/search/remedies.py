@@ -1,0 +1,129 @@
+"""The ways to repair one quantizer, from the cheapest to the dearest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qcompiler.fitting.choices import leave_in_float, ruled
+from qcompiler.ir.layers import LINEAR, Layer, along
+from qcompiler.ir.plan import Choice, Search, Slot
+from qcompiler.ir.program import Program, kind, producer
+from qcompiler.job.context import Context
+from qcompiler.runtime.statistics import Channels
+
+_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Remedy:
+    text: str
+    # Returns the tensors that are now quantized in place of the slots, or None if it does not apply.
+    apply: Callable[[Program, Context, list[Slot]], list[str] | None]
+    free: bool = False  # keeps every width and every integer kernel
+    rare: bool = False  # seldom helps, so it is tried only on a quantizer that stands out
+
+
+def _choose(program: Program, slots: list[Slot], choice: Choice) -> list[str]:
+    for slot in slots:
+        program.plan.repairs[slot.tensor] = program.plan.repairs.get(slot.tensor, Choice()).then(choice)
+    return [slot.tensor for slot in slots]
+
+
+def _unclip(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
+    """What the histogram calls an outlier may be what the next layer listens for."""
+    first, asked = slots[0], context.config.choice().then(ruled(program, slots))
+    search = asked.weight_search if first.role == "weight" else asked.activation_search
+    if search is not None or first.search != Search() or first.dynamic or first.fixed or first.role == "constant":
+        return None
+    return _choose(program, slots, Choice(activation_search=Search("minmax"), weight_search=Search("minmax")))
+
+
+def _rescale(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
+    """Quantize a layer's output with its channels evened out, and restore them in float."""
+    tensor = program.tensors()[slots[0].tensor]
+    relu = producer(tensor, "Relu")
+    layer = Layer.making(
+        program, relu.inputs[0] if relu is not None and program.sole_reader(relu.inputs[0]) else tensor
+    )
+    if layer is None or len(slots) > 1 or slots[0].readers is not None or not context.target.runtime.float_fallback:
+        return None
+    weight = program.plan.slots.get(layer.weight.name)
+    if weight is None or weight.fixed or len(layer.weight.outputs) > 1:
+        return None
+    if any(kind(reader) in LINEAR for reader in tensor.outputs):  # it would be quantized again as it was
+        return None
+    context.observe(program, [(tensor.name, channels := Channels(layer.axis))], context.data.sample(_SAMPLES))
+    reach = np.maximum(-channels.low, channels.high)
+    if not channels.usable or reach.max() < 4 * reach.min() or not reach.any():
+        return None
+    gain = np.where(reach > 0, reach.max() / reach.clip(1e-6 * reach.max()), 1)
+    layer.transform_output(gain)
+    weight.quantizer = weight.integers = None
+    maker = producer(tensor)
+    even, _ = program.detach_output(maker, f"{tensor.name}_even")
+    program.add("Mul", [even, program.constant(f"{tensor.name}_gain", along(1 / gain, layer.axis))], tensor, maker)
+    program.plan.choices[tensor.inputs[0].name] = Choice(activation_bits="float")
+    program.tidy()
+    return [even.name, tensor.name]
+
+
+def _split(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
+    """Join a Concat's parts in float, so that each keeps a range of its own."""
+    tensors = program.tensors()
+    joins = [node for slot in slots if (node := producer(tensors[slot.tensor], "Concat")) and slot.readers is None]
+    if not joins or not context.target.runtime.float_fallback:
+        return None
+    program.plan.choices.update({node.name: Choice(activation_bits="float") for node in joins})
+    return [slot.tensor for slot in slots]
+
+
+def _dynamic(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
+    first = slots[0]
+    if first.role != "activation" or first.dynamic or first.readers is None:
+        return None
+    if (asked := ruled(program, slots)).dynamic is False or asked.activation_search is not None:
+        return None
+    treatments = [
+        context.matcher.treatment(n) for n in program.tensors()[first.tensor].outputs if first.seen_by(n.name)
+    ]
+    return _choose(program, slots, Choice(dynamic=True)) if all(each and each.dynamic for each in treatments) else None
+
+
+def wider(slot: Slot) -> int | None:
+    """The next width that is worth a step, if the target has one."""
+    bits = slot.format.bits
+    widths = sorted({each.bits for each in slot.candidates if each.bits > bits})
+    if not widths or slot.role == "constant":
+        return None
+    return next((width for width in widths if width >= min(2 * bits, bits + 4)), widths[-1])
+
+
+def _widen(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
+    bits = wider(slots[0])
+    return None if bits is None else _choose(program, slots, Choice(weight_bits=bits, activation_bits=bits))
+
+
+def _float(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
+    asked = ruled(program, slots)  # a kernel in float would lose the activations that a rule has set
+    if not context.target.runtime.float_fallback or isinstance(asked.activation_bits, int) or asked.activation_range:
+        return None
+    for slot in slots:
+        if slot.role == "activation":
+            leave_in_float(program, slot)
+        else:
+            for node in program.tensors()[slot.tensor].outputs:
+                program.plan.choices[node.name] = Choice(weight_bits="float", activation_bits="float")
+    return [slot.tensor for slot in slots]
+
+
+REMEDIES = (
+    Remedy("its range now covers every value seen", _unclip, free=True, rare=True),
+    Remedy("its channels are rescaled to one range", _rescale, free=True, rare=True),
+    Remedy("its parts keep ranges of their own", _split, free=True, rare=True),
+    Remedy("its scale is now computed at run time", _dynamic, free=True),
+    Remedy("it now has {bits} bits", _widen),
+    Remedy("it stays in float", _float),
+)
