@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from qcompiler.cli import budgets, comparing, compiling, pruning, retraining, synthesis, targets
+from qcompiler.cli.options import with_image_flags
 from qcompiler.cli.terminal import guarded
 from qcompiler.version import __version__
 
@@ -27,7 +28,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     targets.targets,
 )
 for command in _COMMANDS:
-    app.command()(guarded(command))
+    app.command()(guarded(with_image_flags(command)))
 
 
 def _show_version(wanted: bool) -> None:

@@ -10,9 +10,7 @@ from typer import Option
 
 import qcompiler as qc
 from qcompiler.cli import options as opt
-from qcompiler.cli.terminal import progress, say, say_folders
-
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+from qcompiler.cli.terminal import call, say, say_folders
 
 
 def inspect(
@@ -22,19 +20,13 @@ def inspect(
     ] = None,
     data: opt.MaybeData = None,
     shape: opt.Shape = None,
-    as_json: AsJson = False,
-    preset: opt.Preset = None,
-    mean: opt.Mean = None,
-    std: opt.Std = None,
-    resize: opt.Resize = None,
-    crop: opt.Crop = None,
-    layout: opt.Layout = None,
+    as_json: opt.AsJson = False,
+    preprocess: opt.Preprocess = None,
 ) -> None:
     """Count a model's memory and operations, and the least and most that a target can reach.
 
     Example: qcompiler inspect model.onnx --target imx500
     """
-    preprocess = opt.preprocessing(preset, mean, std, resize, crop, layout)
     found = qc.inspect(model, data, target=target, shape=shape or None, preprocess=preprocess)
     say(json.dumps(found.model_dump(mode="json"), indent=2) if as_json else str(found))
 
@@ -50,43 +42,20 @@ def sweep(
     points: Annotated[int, Option(metavar="N", help="How many budgets to try.")] = 7,
     models: Annotated[Path | None, Option(metavar="DIR", help="Keep the models.")] = None,
     report: opt.ReportDir = None,
-    as_json: AsJson = False,
+    as_json: opt.AsJson = False,
     effort: Annotated[str | None, Option(metavar="fast|standard", help="As for quantize.")] = None,
     sensitivity: opt.Sensitivity = None,
     cache: opt.Cache = None,
     shape: opt.Shape = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="Options and rules, as TOML or JSON.")] = None,
+    config: opt.ConfigFile = None,
     seed: opt.Seed = None,
-    preset: opt.Preset = None,
-    mean: opt.Mean = None,
-    std: opt.Std = None,
-    resize: opt.Resize = None,
-    crop: opt.Crop = None,
-    layout: opt.Layout = None,
+    preprocess: opt.Preprocess = None,
 ) -> None:
     """Find the best model at each of several sizes, from one calibration.
 
     Example: qcompiler sweep model.onnx --data calibration.npz --weight-bits 2,4,8
     """
-    with progress() as callback:
-        found = qc.sweep(
-            model,
-            data,
-            points=points,
-            models=models,
-            report=report,
-            config=config,
-            progress=callback,
-            target=target,
-            weight_bits=weight_bits,
-            activation_bits=activation_bits,
-            effort=effort,
-            sensitivity=sensitivity,
-            cache=cache,
-            shape=shape or None,
-            seed=seed,
-            preprocess=opt.preprocessing(preset, mean, std, resize, crop, layout),
-        )
+    found = call(qc.sweep, locals(), but=["as_json"])
     say(json.dumps(found.model_dump(mode="json"), indent=2) if as_json else str(found))
     if not as_json:
         say_folders(report)

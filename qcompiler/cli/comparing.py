@@ -10,8 +10,7 @@ from typer import Argument, Option
 
 import qcompiler as qc
 from qcompiler.cli import options as opt
-from qcompiler.cli.budgets import AsJson
-from qcompiler.cli.terminal import progress, say
+from qcompiler.cli.terminal import call, say
 
 
 def compare(
@@ -23,29 +22,14 @@ def compare(
     ] = None,
     samples: Annotated[int, Option(metavar="N", help="The most samples to compare layers on.")] = 32,
     report: opt.ReportDir = None,
-    as_json: AsJson = False,
-    preset: opt.Preset = None,
-    mean: opt.Mean = None,
-    std: opt.Std = None,
-    resize: opt.Resize = None,
-    crop: opt.Crop = None,
-    layout: opt.Layout = None,
+    as_json: opt.AsJson = False,
+    preprocess: opt.Preprocess = None,
 ) -> None:
     """Find where a quantized model loses accuracy, and what to do about it.
 
     Example: qcompiler compare model.onnx model.qdq.onnx --data calibration.npz --report report
     """
-    with progress() as callback:
-        found = qc.compare(
-            model,
-            quantized,
-            data,
-            validation=validation,
-            samples=samples,
-            preprocess=opt.preprocessing(preset, mean, std, resize, crop, layout),
-            report=report,
-            progress=callback,
-        )
+    found = call(qc.compare, locals(), but=["as_json"])
     say(json.dumps(found.model_dump(mode="json"), indent=2) if as_json else str(found))
     if report is not None and not as_json:
         say(f"\nWrote     {report}")

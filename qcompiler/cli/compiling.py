@@ -10,7 +10,7 @@ from typer import Option
 
 import qcompiler as qc
 from qcompiler.cli import options as opt
-from qcompiler.cli.terminal import progress, say, say_folders
+from qcompiler.cli.terminal import call, say, say_folders
 from qcompiler.files import check_output
 
 
@@ -21,8 +21,7 @@ def demo(
 
     Example: qcompiler demo
     """
-    with progress() as callback:
-        report = qc.demo(output=output, progress=callback).report
+    report = call(qc.demo, locals()).report
     say("A depthwise CNN for Fashion-MNIST (Zalando Research), calibrated on 256 images.")
     scores = f"{report.float_score:.1f}% in float, {report.score:.1f}% in 8 bits"
     say(f"Top-1 accuracy on {report.samples} test images: {scores}.\n")
@@ -67,16 +66,11 @@ def quantize(
     checkpoint: Annotated[
         Path | None, Option(metavar="FILE", help="Of --effort max. [default: OUTPUT.checkpoint, until done]")
     ] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="Options and rules, as TOML or JSON.")] = None,
+    config: opt.ConfigFile = None,
     report: opt.ReportDir = None,
     tensorboard: opt.BoardDir = None,
     seed: opt.Seed = None,
-    preset: opt.Preset = None,
-    mean: opt.Mean = None,
-    std: opt.Std = None,
-    resize: opt.Resize = None,
-    crop: opt.Crop = None,
-    layout: opt.Layout = None,
+    preprocess: opt.Preprocess = None,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Write the model after each pass.")] = None,
     debug: Annotated[bool, Option("--debug", help="Check the program after each pass, and show tracebacks.")] = False,
 ) -> None:
@@ -84,6 +78,7 @@ def quantize(
 
     Example: qcompiler quantize model.onnx --data calibration.npz -o model.qdq.onnx
     """
+    flags = locals() | {"refinement": checkpoint and {"checkpoint": checkpoint}, "debug": debug or None}
     if save_config is not None:
         check_output(save_config, filter(None, (model, data, config)))
         if save_config.resolve() == output.resolve():
@@ -92,33 +87,7 @@ def quantize(
             from qcompiler.job.reporting import check_report
 
             check_report(report, [save_config])
-    with progress() as callback:
-        result = qc.quantize(
-            model,
-            data,
-            config=config,
-            output=output,
-            report=report,
-            tensorboard=tensorboard,
-            progress=callback,
-            target=target,
-            weight_bits=weight_bits,
-            activation_bits=activation_bits,
-            budget=budget or None,
-            sensitivity=sensitivity,
-            shape=shape or None,
-            cache=cache,
-            min_sqnr=min_sqnr,
-            max_drop=max_drop,
-            effort=effort,
-            time_limit=time_limit,
-            device=device,
-            refinement=checkpoint and {"checkpoint": checkpoint},
-            seed=seed,
-            preprocess=opt.preprocessing(preset, mean, std, resize, crop, layout),
-            dump=dump,
-            debug=debug or None,
-        )
+    result = call(qc.quantize, flags, but=["save_config", "checkpoint"])
     if os.environ.get("RANK", "0") == "0" or not result.config.shard:  # one process writes
         say(f"{result.report}\nWrote    {output}")
         if save_config is not None:
@@ -131,19 +100,12 @@ def convert(
     model: opt.ModelPath,
     output: opt.Output,
     data: opt.MaybeData = None,
-    preset: opt.Preset = None,
-    mean: opt.Mean = None,
-    std: opt.Std = None,
-    resize: opt.Resize = None,
-    crop: opt.Crop = None,
-    layout: opt.Layout = None,
+    preprocess: opt.Preprocess = None,
 ) -> None:
     """Write a model as clean float ONNX, checked against its source.
 
     Example: qcompiler convert model.keras -o model.onnx
     """
-    preprocess = opt.preprocessing(preset, mean, std, resize, crop, layout)
-    with progress() as callback:
-        converted = qc.convert(model, data, preprocess=preprocess, output=output, progress=callback)
+    converted = call(qc.convert, locals())
     checked = "made-up input" if data is None else "the data"
     say(f"Wrote {output}: {len(converted.graph.node)} nodes, with the same outputs as its source on {checked}.")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
@@ -30,17 +33,42 @@ Sensitivity = Annotated[
 Cache = Annotated[Path | None, Option(metavar="DIR", help="Keep statistics and sensitivities for the next run.")]
 ReportDir = Annotated[Path | None, Option("--report", metavar="DIR", help="Write report.json and index.html there.")]
 BoardDir = Annotated[Path | None, Option("--tensorboard", metavar="DIR", help="Write TensorBoard events there.")]
+ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="Options and rules, as TOML or JSON.")]
+TimeLimit = Annotated[str | None, Option(metavar="SECONDS", help="Fit the whole run into this time.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
-Preset = Annotated[str | None, Option("--preprocess", metavar="imagenet|unit|raw", help="How pixels are scaled.")]
-Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from the pixels.")]
-Std = Annotated[str | None, Option(metavar="R,G,B", help="Divides the pixels.")]
-Resize = Annotated[str | None, Option(metavar="N|HxW", help="The size of the shorter side, or of both.")]
-Crop = Annotated[str | None, Option(metavar="N|HxW", help="The size cut from the centre.")]
-Layout = Annotated[str | None, Option(metavar="nchw|nhwc", help="The layout of the data.")]
+# The flags that make up the argument `preprocess`, each under its key in `qc.Preprocess`.
+_SCALING = {
+    "preset": Annotated[str | None, Option("--preprocess", metavar="imagenet|unit|raw", help="How pixels are scaled.")],
+    "mean": Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from the pixels.")],
+    "std": Annotated[str | None, Option(metavar="R,G,B", help="Divides the pixels.")],
+}
+_READING = {
+    "resize": Annotated[str | None, Option(metavar="N|HxW", help="The size of the shorter side, or of both.")],
+    "crop": Annotated[str | None, Option(metavar="N|HxW", help="The size cut from the centre.")],
+    "layout": Annotated[str | None, Option(metavar="nchw|nhwc", help="The layout of the data.")],
+}
+_MAKING = {
+    "layout": Annotated[str | None, Option(metavar="nchw|nhwc", help="The model's, if its shape does not tell.")]
+}
+Preprocess = Annotated[dict[str, Any] | None, _SCALING | _READING]
+Scaling = Annotated[dict[str, Any] | None, _SCALING | _MAKING]  # of images that are made, not read
 
 
-def preprocessing(
-    preset: str | None, mean: str | None, std: str | None, resize: str | None, crop: str | None, layout: str | None
-) -> dict[str, str] | None:
-    given = {"preset": preset, "mean": mean, "std": std, "resize": resize, "crop": crop, "layout": layout}
-    return {key: text for key, text in given.items() if text is not None} or None
+def with_image_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show a command's `preprocess` as the flags in its annotation, and hand it those that were given."""
+    signature = inspect.signature(command, eval_str=True)
+    if (whole := signature.parameters.get("preprocess")) is None:
+        return command
+    flags = get_args(whole.annotation)[1]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {key: text for key in flags if (text := arguments.pop(key)) is not None}
+        command(**arguments, preprocess=given or None)
+
+    parameters = list(signature.parameters.values())
+    place = parameters.index(whole)
+    parameters[place : place + 1] = [whole.replace(name=key, annotation=flag) for key, flag in flags.items()]
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return run

@@ -8,7 +8,7 @@ from typer import Option
 
 import qcompiler as qc
 from qcompiler.cli import options as opt
-from qcompiler.cli.terminal import progress, say
+from qcompiler.cli.terminal import call, say
 
 
 def prune(
@@ -31,12 +31,7 @@ def prune(
     target: opt.TargetName = None,
     report: opt.ReportDir = None,
     seed: opt.Seed = None,
-    preset: opt.Preset = None,
-    mean: opt.Mean = None,
-    std: opt.Std = None,
-    resize: opt.Resize = None,
-    crop: opt.Crop = None,
-    layout: opt.Layout = None,
+    preprocess: opt.Preprocess = None,
 ) -> None:
     """Remove whole channels and attention heads from a float model, and refit what is left.
 
@@ -44,22 +39,7 @@ def prune(
 
     Example: qcompiler prune model.onnx --data calibration.npz --keep weights=50% -o pruned.onnx
     """
-    with progress() as callback:
-        result = qc.prune(
-            model,
-            data,
-            keep=keep,
-            score=score,
-            repair=repair,
-            protect=protect or (),
-            channel_group=channel_group,
-            target=target,
-            seed=seed,
-            preprocess=opt.preprocessing(preset, mean, std, resize, crop, layout),
-            output=output,
-            report=report,
-            progress=callback,
-        )
+    result = call(qc.prune, locals())
     say(f"{result.report}\nWrote    {output}")
     if report is not None:
         say(f"Wrote    {report}")

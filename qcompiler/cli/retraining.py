@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import qcompiler as qc
 from qcompiler.cli import options as opt
-from qcompiler.cli.terminal import progress, say, say_folders
+from qcompiler.cli.terminal import call, say, say_folders
 
 _METHODS = "lsq|threshold|ste"
 
@@ -20,7 +20,7 @@ def finetune(
     data: opt.Data,
     output: opt.Output,
     teacher: Annotated[Path | None, Option(metavar="FLOAT", help="A model to imitate. Needed without labels.")] = None,
-    time_limit: Annotated[str | None, Option(metavar="SECONDS", help="Fit the whole run into this time.")] = None,
+    time_limit: opt.TimeLimit = None,
     epochs: Annotated[
         str | None, Option(metavar="N", help="Passes over the data. [default: 10, without a time limit]")
     ] = None,
@@ -40,12 +40,7 @@ def finetune(
     tensorboard: opt.BoardDir = None,
     device: Annotated[str, Option(metavar="cpu|cuda", help="Where to train.")] = "cpu",
     seed: Annotated[int | None, Option(metavar="N", help="Of the split and the order. [default: 0]")] = None,
-    preset: opt.Preset = None,
-    mean: opt.Mean = None,
-    std: opt.Std = None,
-    resize: opt.Resize = None,
-    crop: opt.Crop = None,
-    layout: opt.Layout = None,
+    preprocess: opt.Preprocess = None,
 ) -> None:
     """Train a quantized model on labels or on a teacher's outputs, and write it back.
 
@@ -53,28 +48,7 @@ def finetune(
 
     Example: qcompiler finetune model.qdq.onnx --data train.npz --time-limit 600 -o better.onnx
     """
-    with progress() as callback:
-        result = qc.finetune(
-            model,
-            data,
-            teacher=teacher,
-            output=output,
-            report=report,
-            tensorboard=tensorboard,
-            checkpoint=checkpoint,
-            device=device,
-            preprocess=opt.preprocessing(preset, mean, std, resize, crop, layout),
-            progress=callback,
-            time_limit=time_limit,
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            validation=validation,
-            augment=augment,
-            weight_training=weight_training,
-            activation_training=activation_training,
-            seed=seed,
-        )
+    result = call(qc.finetune, locals())
     if result.report.processes == 1 or os.environ.get("RANK") == "0":
         say(f"{result.report}\nWrote    {output}")
         say_folders(report, tensorboard)

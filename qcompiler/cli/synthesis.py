@@ -9,14 +9,14 @@ from typer import Option
 
 import qcompiler as qc
 from qcompiler.cli import options as opt
-from qcompiler.cli.terminal import progress, say
+from qcompiler.cli.terminal import call, say
 
 
 def synthesize(
     model: opt.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npz file to write.")],
     samples: Annotated[int, Option(metavar="N", help="How many to make.")] = 32,
-    time_limit: Annotated[str | None, Option(metavar="SECONDS", help="Fit the whole run into this time.")] = None,
+    time_limit: opt.TimeLimit = None,
     epochs: Annotated[
         int | None, Option(metavar="N", help="Passes over the samples. [default: 40, or up to 200 with a time limit]")
     ] = None,
@@ -24,13 +24,10 @@ def synthesize(
         list[str] | None,
         Option(metavar="NAME=DIMS", help="For free dimensions: image=1x3x224x224, or height=224. Repeatable."),
     ] = None,
-    preset: opt.Preset = None,
-    mean: opt.Mean = None,
-    std: opt.Std = None,
+    preprocess: opt.Scaling = None,
     input_range: Annotated[
         str | None, Option("--range", metavar="LOW,HIGH", help="The values that inputs can take. [default: inferred]")
     ] = None,
-    layout: Annotated[str | None, Option(metavar="nchw|nhwc", help="The model's, if its shape does not tell.")] = None,
     contact_sheet: Annotated[Path | None, Option(metavar="FILE", help="Write a .png or .jpg of the images.")] = None,
     device: Annotated[str, Option(metavar="cpu|cuda", help="Where gradients are taken.")] = "cpu",
     seed: Annotated[int, Option(metavar="N", help="With no time limit, the same seed gives the same file.")] = 0,
@@ -39,19 +36,5 @@ def synthesize(
 
     Example: qcompiler synthesize model.onnx --samples 32 --time-limit 600 -o data.npz
     """
-    with progress() as callback:
-        data = qc.synthesize(
-            model,
-            samples,
-            time_limit=time_limit,
-            epochs=epochs,
-            shape=shape or None,
-            preprocess=opt.preprocessing(preset, mean, std, None, None, layout),
-            input_range=input_range,
-            seed=seed,
-            device=device,
-            output=output,
-            contact_sheet=contact_sheet,
-            progress=callback,
-        )
+    data = call(qc.synthesize, locals())
     say("\n".join([str(data), *(f"Wrote    {path}" for path in (output, contact_sheet) if path is not None)]))

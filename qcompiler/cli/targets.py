@@ -11,6 +11,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 import qcompiler as qc
+from qcompiler.cli import options as opt
 from qcompiler.cli.terminal import say
 from qcompiler.errors import printable
 
@@ -18,7 +19,7 @@ from qcompiler.errors import printable
 def check(
     model: Annotated[Path, Argument(metavar="QDQ.onnx", help="A quantized model, from any tool.", show_default=False)],
     target: Annotated[str, Option(metavar="NAME|FILE", help="The runtime whose rules it must meet.")] = "ort-cpu",
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: opt.AsJson = False,
 ) -> None:
     """List each way in which a QDQ model breaks a target's rules. Exits with 1 if there is any.
 

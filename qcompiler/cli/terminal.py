@@ -8,9 +8,9 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import ParamSpec, TextIO
+from typing import Any, ParamSpec, TextIO, TypeVar
 
 import typer
 
@@ -18,6 +18,7 @@ from qcompiler import errors, interrupts
 from qcompiler.errors import printable
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 _BAD_INPUT = (errors.ModelError, errors.DataError, errors.ConfigError, errors.OutputError, errors.RankError)
 _OUR_FAULT = 70
@@ -36,6 +37,13 @@ def say(text: str, stream: TextIO | None = None) -> None:
 def say_folders(report: Path | None, tensorboard: Path | None = None) -> None:
     for written in filter(None, (report and report / "index.html", tensorboard)):
         say(f"Wrote    {written}")
+
+
+def call(function: Callable[..., T], flags: Mapping[str, Any], but: Collection[str] = ()) -> T:
+    """Call the API with each flag that was given, as the keyword of its name, and show the progress."""
+    given = {name: value for name, value in flags.items() if name not in but and value not in (None, [])}
+    with progress() as callback:
+        return function(**given, progress=callback)
 
 
 def guarded(command: Callable[P, None]) -> Callable[P, None]:
