@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+UPGRADE ?= --upgrade
 
-.PHONY: demo install test lint
+.PHONY: demo install test lint lock
 
 demo: $(VENV)/.base
 	$(BIN)/qcompiler demo
@@ -18,15 +20,19 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy qcompiler
 	$(BIN)/lint-imports
 
+# Pins every package at its newest release. `make lock UPGRADE=` keeps the pins that pyproject.toml still allows.
+lock: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --universal --no-annotate $(UPGRADE) \
+		--custom-compile-command "make lock" --output-file constraints.txt
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
 	touch $@
 
-# torch goes first, so that no other package's range picks a build of it.
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
 	touch $@ $(VENV)/.base
