@@ -2,7 +2,7 @@
 
     python benchmarks/hub_models.py detr whisper piper --images PHOTOS
 
-Needs the `dev` extra, and espeak-ng for the two speech models. docs/models.md has the method and the figures.
+Needs the `dev` extra, and espeak-ng for the two speech models. docs/benchmarks.md has the method and the figures.
 """
 
 from __future__ import annotations

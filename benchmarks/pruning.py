@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 python benchmarks/pruning.py resnet50 weights=75% weights=50% --methods hessian magnitude-alone
 
-Needs the ../shared folder. Prints the rows of the tables in docs/pruning.md. Each model is the one that `prune` gives,
+Needs the ../shared folder. Prints rows for docs/benchmarks.md. Each model is the one that `prune` gives,
 but the scores are worked out once for all budgets. With --tuning, the samples are those that follow the calibration
 set, so that no default is chosen on the test set.
 """

@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 python benchmarks/synthesis.py resnet8 efficientnet_lite0 resnet18
 
-Needs the ../shared folder. Prints the rows of the table in docs/no-data.md. Synthesis is told nothing about the
+Needs the ../shared folder. Prints the rows of the table in docs/benchmarks.md. Synthesis is told nothing about the
 inputs. The noise is given the real data's mean and deviation, which a user without data might not know.
 """
 

@@ -1,4 +1,4 @@
-"""Under 8 bits: fitting each layer in turn to the float model's output, so that it absorbs the errors before it."""
+"""Under 7 bits: fitting each layer in turn to the float model's output, so that it absorbs the errors before it."""
 
 from __future__ import annotations
 

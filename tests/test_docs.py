@@ -15,9 +15,9 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import qcompiler as qc
-from qcompiler import pipeline
 from qcompiler.budget import Sensitivity
 from qcompiler.cli import app
+from qcompiler.passes import STANDARD
 from qcompiler.targets.schema import Formats
 from tests.conftest import load_script
 from tests.graphs import model, positive
@@ -235,7 +235,7 @@ def test_the_migration_tables_name_only_what_exists():
     tables = (qc.Config, qc.Rule, qc.Select, qc.Budget, qc.RangeSearch, Sensitivity, Formats)
     ours = {key for table in tables for key in table.model_fields}
     ours |= {key for each in (qc.quantize, qc.compare, qc.prepare_qat) for key in inspect.signature(each).parameters}
-    ours |= {step.name for step in (*pipeline._REWRITING, *pipeline._FITTING)}
+    ours |= {step.name for step in STANDARD}
     rows = re.findall(r"^\| (`.*) \| (.*) \|$", text_of("migrating.md"), re.MULTILINE)
     assert {name for _, right in rows for name in re.findall(r"`([a-z_]+)[`=]", right)} <= ours
 

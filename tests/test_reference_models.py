@@ -1,4 +1,4 @@
-"""The real models of ../shared, with no options. Few samples keep it quick; docs/accuracy.md has the full figures."""
+"""The real models of ../shared, with no options. Few samples keep it quick; docs/benchmarks.md has the full figures."""
 
 import numpy as np
 import onnx
