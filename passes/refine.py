@@ -41,7 +41,8 @@ class Refine(Pass):
             raise ConfigError("the pass 'refine' runs with effort = \"max\" only.")
         extras.require("torch", "--effort max")
         if program.plan.slots:
-            context.crew.together(context, _take_part, program, checkpoint_of(context))
+            checkpoint = checkpoint_of(context.files, context.config.refinement.checkpoint)
+            context.crew.together(context, _take_part, program, checkpoint)
 
 
 def _take_part(context: Job, ranks: Ranks, program: Program, checkpoint: Path | None) -> None:
@@ -52,7 +53,7 @@ def _take_part(context: Job, ranks: Ranks, program: Program, checkpoint: Path | 
 
 
 def _refine(program: Program, context: Job, world: World, checkpoint: Path | None) -> None:
-    from qcompiler.training.checkpoint import Checkpoint
+    from qcompiler.training.checkpoint import Checkpoint, data_of
     from qcompiler.training.loop import Loop
     from qcompiler.training.refinement.judge import Judge
 
@@ -85,7 +86,7 @@ def _refine(program: Program, context: Job, world: World, checkpoint: Path | Non
         judge,
         course,
         world,
-        None if checkpoint is None else Checkpoint(checkpoint, distillation.identity()),
+        None if checkpoint is None else Checkpoint(checkpoint, distillation.identity(), data_of(context.samples)),
         context.progress,
         rounds=world.ask_leader(lambda: 4 if left is None or left > 8 * ending else 1),
         watch=lambda standing, ended: context.log.trained(standing.curves(ended, before, _FIGURES)),

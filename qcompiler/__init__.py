@@ -3,24 +3,10 @@
 Names are imported when first used, so that `import qcompiler` and `qcompiler --help` are quick.
 """
 
-from __future__ import annotations
-
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from qcompiler import extras
-from qcompiler.errors import (
-    ConfigError,
-    DataError,
-    ModelError,
-    OutputError,
-    QCompilerError,
-    RequirementError,
-    VerificationError,
-)
-from qcompiler.version import __version__
-
+TYPE_CHECKING = False  # not typing's: until the command has started, Ctrl-C during an import gives a traceback
 if TYPE_CHECKING:
+    from typing import Any
+
     from qcompiler import targets
     from qcompiler.api.check import check
     from qcompiler.api.compare import compare
@@ -37,6 +23,15 @@ if TYPE_CHECKING:
     from qcompiler.budget import Budget
     from qcompiler.config import Config, RangeSearch, Rule, Select
     from qcompiler.data import Preprocess
+    from qcompiler.errors import (
+        ConfigError,
+        DataError,
+        ModelError,
+        OutputError,
+        QCompilerError,
+        RequirementError,
+        VerificationError,
+    )
     from qcompiler.interpreter.ops import register_op
     from qcompiler.ir.program import Program
     from qcompiler.job.context import Context, Pass
@@ -45,8 +40,12 @@ if TYPE_CHECKING:
     from qcompiler.targets.conformance import Violation
     from qcompiler.targets.schema import Target
     from qcompiler.training.quantizers import TrainableQuantizer, register_quantizer
+    from qcompiler.version import __version__
 
 _HOMES = {
+    **dict.fromkeys(("ConfigError", "DataError", "ModelError", "OutputError", "QCompilerError"), "errors"),
+    **dict.fromkeys(("RequirementError", "VerificationError"), "errors"),
+    "__version__": "version",
     "Budget": "budget",
     "Config": "config",
     "Context": "job.context",
@@ -126,12 +125,16 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name == "targets":
-        return importlib.import_module("qcompiler.targets")
+def __getattr__(name: str) -> "Any":
+    import importlib
+
+    if name in ("targets", "errors"):
+        return importlib.import_module(f"qcompiler.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'qcompiler' has no attribute '{name}'")
     if _HOMES[name].startswith(("interpreter", "training")):
+        from qcompiler import extras
+
         extras.require("torch", f"qcompiler.{name}")
     return getattr(importlib.import_module(f"qcompiler.{_HOMES[name]}"), name)
 

@@ -2,16 +2,19 @@
 
 import sys
 
-from qcompiler import interrupts
-
 
 def main() -> None:
-    """Ctrl-C is watched from before the command line's own imports."""
-    with interrupts.watched():
-        from qcompiler.cli import main
+    """Ctrl-C is caught from before the first import, which is why the package itself imports nothing."""
+    try:
+        from qcompiler import interrupts
 
-        main()
-    sys.exit(interrupts.STATUS)
+        with interrupts.watched():
+            from qcompiler.cli import main
+
+            main()
+    except KeyboardInterrupt:
+        print("error: interrupted. The inputs are as they were, and no output is half written.", file=sys.stderr)
+    sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -25,16 +25,16 @@ stoppers: list[Callable[[], None]] = []  # each ends some work outside the inter
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    """Ends quietly, after one line on stderr, if the body was interrupted. For a process's main thread, once."""
+    """If the body was interrupted, raises KeyboardInterrupt, whatever became of it. For the main thread, once."""
     listener, sender = socket.socketpair()
     sender.setblocking(False)
     signal.set_wakeup_fd(sender.fileno())
-    for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _interrupt)
     sys.unraisablehook = _unraisable
     try:
         try:
+            for number in _SIGNALS:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    signal.signal(number, _interrupt)
             threading.Thread(target=_watch, args=(listener,), daemon=True).start()
             yield
         finally:
@@ -44,7 +44,16 @@ def watched() -> Iterator[None]:
     except BaseException as error:
         if not requested.is_set() or (isinstance(error, SystemExit) and not error.code):
             raise
-        print(f"error: {MESSAGE}", file=sys.stderr)
+        raise KeyboardInterrupt from None
+
+
+def ignore_from_now() -> None:
+    """Before the outputs are replaced: a command that says it was interrupted must have left them as they were."""
+    for number in _SIGNALS:
+        if signal.getsignal(number) is _interrupt:
+            signal.signal(number, signal.SIG_IGN)
+    if requested.is_set():
+        raise KeyboardInterrupt
 
 
 def _interrupt(number: int, frame: object) -> None:

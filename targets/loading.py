@@ -27,18 +27,27 @@ def load(target: PathLike | Target) -> Target:
     """The target of that name, or in that file."""
     if isinstance(target, Target):
         return target
-    table, where = _resolve(target, Path(), ())
+    table, where = _resolve(target, Path(), [])
     return documents.validate(Target, table, where)
 
 
-def _resolve(target: PathLike, folder: Path, chain: tuple[str, ...]) -> tuple[dict[str, Any], str]:
-    """The descriptor's table, merged over what it extends, and a name for it in messages."""
+def descriptor_files(target: PathLike | Target) -> list[Path]:
+    """The target's file, and those that it extends."""
+    chain: list[Path] = []
+    if not isinstance(target, Target):
+        _resolve(target, Path(), chain)
+    return chain
+
+
+def _resolve(target: PathLike, folder: Path, chain: list[Path]) -> tuple[dict[str, Any], str]:
+    """The descriptor's table, merged over what it extends, and a name for it in messages. `chain` gains the files."""
     found = _find(target, folder)
     if isinstance(found, Target):
         return found.model_dump(exclude_unset=True), f"target '{found.name}'"
     where = f"target '{found}'"
-    if str(found.resolve()) in chain:
+    if found.resolve() in chain:
         raise ConfigError(f"{where} extends itself. Break the loop in 'extends'.")
+    chain.append(found.resolve())
     table = _spelled(documents.read(found, "target"), where)
     if mct.is_platform(table):
         return mct.translate(table, found.stem, where), where
@@ -47,7 +56,7 @@ def _resolve(target: PathLike, folder: Path, chain: tuple[str, ...]) -> tuple[di
         raise ConfigError(f"{where} has format_version {version}; this qcompiler reads {FORMAT_VERSION}. Upgrade it.")
     table.setdefault("name", found.stem)
     if isinstance(parent := table.get("extends"), str):
-        inherited, _ = _resolve(parent, found.parent, (*chain, str(found.resolve())))
+        inherited, _ = _resolve(parent, found.parent, chain)
         table = _merged({key: item for key, item in inherited.items() if key not in ("version", "description")}, table)
         del table["extends"]
     return table, where

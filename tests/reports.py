@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from qcompiler.job.reporting import together, write_report
 from qcompiler.report.comparison import Comparison
 from qcompiler.report.details import DetailedReport, DetailedTraining
 from qcompiler.report.frontier import Sweep
@@ -19,3 +20,8 @@ RECORDS = {
 
 def frozen(kind):
     return RECORDS[kind].model_validate_json((FIXTURES / f"{kind}_v1.json").read_text())
+
+
+def write(record, folder):
+    with together(None, folder) as files:
+        write_report(record, folder, files)

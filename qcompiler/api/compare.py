@@ -20,7 +20,7 @@ from qcompiler.ir import ops
 from qcompiler.ir.model import Array, Model, graphs
 from qcompiler.job.job import Progress, silent
 from qcompiler.job.opening import open_job
-from qcompiler.job.reporting import check_report, write_report
+from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
 from qcompiler.job.runs import run_of
 from qcompiler.report.comparison import Comparison
@@ -49,40 +49,42 @@ def compare(
     """
     _check(quantized, data, samples, metrics)
     config, progress = resolve(None, {"preprocess": preprocess}), progress or (silent)
-    progress("read", 0, 0)
-    sources = [open_data(each, config.preprocess) for each in (data, validation) if each is not None]
-    other, files = frontends.load(quantized.model if isinstance(quantized, Result) else quantized)
-    _, job = open_job(model, sources[0], config)
-    if _is_quantized(job.source) and not _is_quantized(other):
-        raise ModelError(f"the first model has quantizers, and the second has none. {_SWAPPED}")
-    other, renamed = conformed(other, job.source)
-    specs = [_narrower(spec, other) for spec in frontends.input_specs(job.source)]
-    sets = [source.bind(specs) for source in sources]
-    try:
-        Session(other, "unoptimized", lean=True).run(next(sets[0].batches(1)).feeds)
-    except ModelError as error:
-        raise ModelError(f"the quantized model does not run. {error}") from error
-    inputs = [*job.inputs, *files, *sources[-1].paths]
-    check_report(report, inputs)
+    with together(None, report) as files:
+        progress("read", 0, 0)
+        sources = [open_data(each, config.preprocess) for each in (data, validation) if each is not None]
+        other, parts = frontends.load(quantized.model if isinstance(quantized, Result) else quantized)
+        files.reads(*parts, *sources[-1].paths)
+        _, job = open_job(model, sources[0], config, files=files)
+        if _is_quantized(job.source) and not _is_quantized(other):
+            raise ModelError(f"the first model has quantizers, and the second has none. {_SWAPPED}")
+        other, renamed = conformed(other, job.source)
+        specs = [_narrower(spec, other) for spec in frontends.input_specs(job.source)]
+        sets = [source.bind(specs) for source in sources]
+        try:
+            Session(other, "unoptimized", lean=True).run(next(sets[0].batches(1)).feeds)
+        except ModelError as error:
+            raise ModelError(f"the quantized model does not run. {error}") from error
 
-    found = compare_models(
-        job.source,
-        other,
-        sets[0],
-        validation=next(iter(sets[1:]), None),
-        samples=int(samples),
-        metrics=metrics,
-        progress=progress,
-    )
-    notes = [f"The quantized model's '{old}' is taken for '{new}'." for old, new in renamed.items()]
-    if _is_quantized(job.source):
-        notes.append("The first model has quantizers too.")
-    warnings = dict.fromkeys(text[0].upper() + text[1:] for each in sets for text in each.warnings)
-    found = found.model_copy(update={"notes": (*notes, *found.notes), "warnings": (*found.warnings, *warnings)})
-    if report is not None:
-        given: dict[str, Any] = {"data": data, "validation": validation, "samples": samples, "metrics": metrics}
-        found = found.model_copy(update={"run": run_of("compare", model, quantized, **given, preprocess=preprocess)})
-    write_report(found, report, inputs)
+        found = compare_models(
+            job.source,
+            other,
+            sets[0],
+            validation=next(iter(sets[1:]), None),
+            samples=int(samples),
+            metrics=metrics,
+            progress=progress,
+        )
+        notes = [f"The quantized model's '{old}' is taken for '{new}'." for old, new in renamed.items()]
+        if _is_quantized(job.source):
+            notes.append("The first model has quantizers too.")
+        warnings = dict.fromkeys(text[0].upper() + text[1:] for each in sets for text in each.warnings)
+        found = found.model_copy(update={"notes": (*notes, *found.notes), "warnings": (*found.warnings, *warnings)})
+        if report is not None:
+            given: dict[str, Any] = {"data": data, "validation": validation, "samples": samples, "metrics": metrics}
+            found = found.model_copy(
+                update={"run": run_of("compare", model, quantized, **given, preprocess=preprocess)}
+            )
+        write_report(found, report, files)
     return found
 
 

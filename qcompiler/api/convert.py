@@ -15,10 +15,11 @@ from qcompiler.ir import serialize
 from qcompiler.ir.model import Model
 from qcompiler.job.job import Job, Progress
 from qcompiler.job.opening import completed, open_job
+from qcompiler.job.reporting import together
 from qcompiler.job.runnable import with_invented_data
 from qcompiler.job.verification import verify
 from qcompiler.passes.canonicalize import Canonicalize
-from qcompiler.qdq.saving import save
+from qcompiler.qdq.saving import write_model
 
 _SAME_DB = 45.0  # float16 models move nearly this much just by computing in float32
 
@@ -35,18 +36,19 @@ def convert(
 
     The check runs on `data`, or without it on seeded random input. A `torch.nn.Module` needs `data`.
     """
-    program, job = open_job(model, data, resolve(None, {"preprocess": preprocess}), progress, output, may_cut=True)
-    if data is None:
-        job = with_invented_data(job)
-    runner.run([Canonicalize()], program, job)
-    with job.stage("verify"):
-        converted = serialize.write(program)
-        _check(converted, job)
-    converted = completed(converted, job)
-    for warning in job.log.warnings if job.remainder is not None else ():
-        logging.getLogger("qcompiler").warning("%s", warning)
-    if output is not None:
-        save(converted, output, job.inputs)
+    with together(output) as files:
+        program, job = open_job(model, data, resolve(None, {"preprocess": preprocess}), progress, files, may_cut=True)
+        if data is None:
+            job = with_invented_data(job)
+        runner.run([Canonicalize()], program, job)
+        with job.stage("verify"):
+            converted = serialize.write(program)
+            _check(converted, job)
+        converted = completed(converted, job)
+        for warning in job.log.warnings if job.remainder is not None else ():
+            logging.getLogger("qcompiler").warning("%s", warning)
+        if output is not None:
+            write_model(converted, output, files)
     return converted.to_proto()
 
 

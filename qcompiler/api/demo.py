@@ -14,6 +14,7 @@ from qcompiler.frontends import input_specs
 from qcompiler.job.finishing import finish
 from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job
+from qcompiler.job.reporting import together
 from qcompiler.job.result import Result
 
 _ASSETS = Path(__file__).parents[1] / "assets"
@@ -23,11 +24,11 @@ def demo(*, output: PathLike | None = None, progress: Progress | None = None) ->
     """Quantize a depthwise Fashion-MNIST classifier. The report's score is top-1 on 1,000 test images."""
     config = resolve(None, {"preprocess": "unit"})
     test = _ASSETS / "fashion_test.npz"
-    files = _ASSETS / "fashion_cnn.onnx", _ASSETS / "fashion_calibration.npz"
-    program, job = open_job(*files, config, progress, output, [test])
-    tested = open_data(test, config.preprocess).bind(input_specs(job.source))
-    job = replace(job, split=replace(job.samples, vouching=tested))
-    result = finish(program, run(default_pipeline(config), program, job))
-    if output is not None:
-        result.save(output)
+    given = _ASSETS / "fashion_cnn.onnx", _ASSETS / "fashion_calibration.npz"
+    with together(output, reads=[test]) as files:
+        program, job = open_job(*given, config, progress, files)
+        tested = open_data(test, config.preprocess).bind(input_specs(job.source))
+        job = replace(job, split=replace(job.samples, vouching=tested))
+        result = finish(program, run(default_pipeline(config), program, job))
+        result._write(output, files)
     return result

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,12 +17,13 @@ from qcompiler.config import resolve
 from qcompiler.data import Dataset, open_data
 from qcompiler.errors import DataError, ModelError, VerificationError
 from qcompiler.extras import require
-from qcompiler.files import PathLike, check_output
+from qcompiler.files import Files, PathLike
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Model
 from qcompiler.job.job import Job, Progress
 from qcompiler.job.opening import open_job
-from qcompiler.job.refining import check_checkpoint
+from qcompiler.job.refining import checkpoint_of
+from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Outcome
 from qcompiler.job.split import Share, Split
 from qcompiler.report.training import TrainingReport
@@ -32,9 +31,7 @@ from qcompiler.runtime.validation import validate
 from qcompiler.training_options import Augment, Seconds
 
 if TYPE_CHECKING:
-    from qcompiler.comparison.detailing import Detailing
     from qcompiler.distributed.devices import World
-    from qcompiler.training.checkpoint import Checkpoint
     from qcompiler.training.finetuning import Finetuning
     from qcompiler.training.loop import Loop, Standing
 
@@ -91,26 +88,29 @@ def finetune(
     from qcompiler.distributed.devices import joined
 
     with joined(device) as world:
-        training = _Training(settings, world, began)
-        path = checkpoint if checkpoint is not None or output is None else f"{output}.checkpoint"
-        world.ask_leader(lambda: training.detail(report, tensorboard, [model, data, teacher, output, path]))
-        training.open(
-            model, data, teacher, preprocess, progress if world.leads else None, output if world.leads else None
-        )
-        world.ask_leader(lambda: training.details.follow(training.job) if training.details else None)
-        result = training.run(None if path is None else training.checkpoint(Path(path)))
-        if training.details is not None:
-            call = {"data": data, "teacher": teacher, "output": output, "preprocess": preprocess}
-            call |= {"device": str(device), **vars(settings)}
-            result._page = training.details.of_training(
-                result.report, result._model, training.teacher, training.job, model, call
-            )
-        if output is not None:
-            world.ask_leader(lambda: result.save(output))
-        world.ask_leader(lambda: training.details.write(result._page) if training.details else None)
-        if path is not None and checkpoint is None and world.leads:
-            with contextlib.suppress(OSError):
-                Path(path).unlink()
+        if not world.leads:
+            output = report = tensorboard = progress = None
+        with together(output, report, [teacher]) as files:
+            training = _Training(settings, world, began)
+            path = world.ask_leader(lambda: checkpoint_of(files, checkpoint))
+            details = None
+            if report is not None or tensorboard is not None:
+                from qcompiler.comparison.detailing import Detailing
+
+                details = Detailing(report, tensorboard, files)
+            training.open(model, data, teacher, preprocess, progress, files)
+            if details is not None:
+                details.follow(training.job)
+            result = training.run(path)
+            if details is not None:
+                call = {"data": data, "teacher": teacher, "output": output, "preprocess": preprocess}
+                call |= {"device": str(device), **vars(settings)}
+                result._page = details.of_training(
+                    result.report, result._model, training.teacher, training.job, model, call
+                )
+            write_report(result._page, report, files)
+            result._write(output, files)
+        world.ask_leader(lambda: None)  # the others return once the files are there
         return result
 
 
@@ -119,16 +119,9 @@ class _Training:
     finetuning: Finetuning
     data: Dataset
     teacher: Model | None = None
-    details: Detailing | None = None  # in the leading process alone
 
     def __init__(self, settings: _Options, world: World, began: float) -> None:
         self.settings, self.world, self.began = settings, world, began
-
-    def detail(self, report: PathLike | None, tensorboard: PathLike | None, others: Sequence[object]) -> None:
-        if report is not None or tensorboard is not None:
-            from qcompiler.comparison.detailing import Detailing
-
-            self.details = Detailing(report, tensorboard, others)
 
     def open(
         self,
@@ -137,7 +130,7 @@ class _Training:
         teacher: object | None,
         preprocess: Any,
         progress: Progress | None,
-        output: PathLike | None,
+        files: Files,
     ) -> None:
         from qcompiler.training.checkpoint import job_of
         from qcompiler.training.finetuning import Finetuning
@@ -146,8 +139,7 @@ class _Training:
 
         settings, config = self.settings, resolve(None, {"preprocess": preprocess})
         source = open_data(data, config.preprocess)
-        named = [Path(teacher)] if isinstance(teacher, str | Path) else []
-        job = open_job(model, source, config, progress, output, named)[1]
+        job = open_job(model, source, config, progress, files)[1]
         if teacher is None and not job.data.has_labels:
             raise DataError(
                 "the data has no labels, so there is nothing to learn from. Add a `labels` array or a sub-folder for "
@@ -157,12 +149,10 @@ class _Training:
         job = replace(job, target=target or job.target)
         if teacher is not None:
             original, other = float_program(teacher, None if _is_onnx(teacher) else source)
-            job = replace(job, inputs=[*job.inputs, *other.inputs])
+            files.reads(*other.inputs)
             start_from(program, original)
             taught = QuantizedModule(original).eval().to(self.world.device), serialize.write(original)
             self.teacher = other.source
-        if output is not None:
-            check_output(output, job.inputs)
         module = trainable(program, job, settings.weight_training, settings.activation_training, target)
         if not list(module.parameters()):
             raise ModelError("the model has no float or dequantized weights, so there is nothing to train.")
@@ -180,14 +170,9 @@ class _Training:
         models = [job.source, *([taught[1]] if taught else [])]
         self.identity = job_of(vars(settings) | {"time_limit": 0, "epochs": 0}, models, whole)
 
-    def checkpoint(self, path: Path) -> Checkpoint:
-        from qcompiler.training.checkpoint import Checkpoint
-
-        self.world.ask_leader(lambda: check_checkpoint(path, self.job))
-        return Checkpoint(path, self.identity)
-
-    def run(self, checkpoint: Checkpoint | None) -> Finetuned:
+    def run(self, checkpoint: Path | None) -> Finetuned:
         from qcompiler.interpreter.batches import Batches
+        from qcompiler.training.checkpoint import Checkpoint, data_of
         from qcompiler.training.loop import Loop
         from qcompiler.training.optimizer import ScaledAdam, units
         from qcompiler.training.schedule import Schedule
@@ -206,7 +191,7 @@ class _Training:
             self._judge,
             schedule,
             self.world,
-            checkpoint,
+            None if checkpoint is None else Checkpoint(checkpoint, self.identity, data_of(job.samples)),
             job.progress,
             rounds=4 if seconds is None or seconds > 20 * self.ending else 1,
             watch=self._watch,

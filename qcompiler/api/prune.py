@@ -9,14 +9,14 @@ from typing import Any
 from qcompiler import documents, extras
 from qcompiler.config import Select, resolve
 from qcompiler.errors import DataError, ModelError
-from qcompiler.files import PathLike
+from qcompiler.files import Files, PathLike
 from qcompiler.fitting import runner
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array
 from qcompiler.ir.ops import QUANTIZERS
 from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job
-from qcompiler.job.reporting import check_report, write_report
+from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Outcome
 from qcompiler.job.runs import run_of
 from qcompiler.job.split import Share, Split
@@ -59,22 +59,18 @@ def prune(
     """
     given = {"keep": keep, "score": score, "repair": repair, "protect": protect, "channel_group": channel_group}
     options = documents.validate(Options, {key: item for key, item in given.items() if item is not None}, "options")
-    pruner = open_pruner(
-        model, data, options, {"target": target, "seed": seed, "preprocess": preprocess}, progress, output
-    )
-    job = pruner.job
-    spared = [*job.inputs, *([] if output is None else [output])]
-    check_report(report, spared)
-    kept = pruner.choose(options.keep)
-    written = serialize.write(pruner.pruned(kept))
-    result = Pruned(written, report_on(written, pruner, options.keep, kept), job.inputs)
-    if output is not None:
-        result.save(output)
-    if report is not None:
-        flags: dict[str, Any] = given | {"target": target, "seed": seed, "preprocess": preprocess}
-        run = run_of("prune", model, data=data, output=output, **flags)
-        result.report = result._page = result.report.model_copy(update={"run": run})
-    write_report(result.report, report, spared)
+    settings = {"target": target, "seed": seed, "preprocess": preprocess}
+    with together(output, report) as files:
+        pruner = open_pruner(model, data, options, settings, progress, files)
+        kept = pruner.choose(options.keep)
+        written = serialize.write(pruner.pruned(kept))
+        result = Pruned(written, report_on(written, pruner, options.keep, kept), files.inputs)
+        if report is not None:
+            flags: dict[str, Any] = given | settings
+            run = run_of("prune", model, data=data, output=output, **flags)
+            result.report = result._page = result.report.model_copy(update={"run": run})
+        write_report(result.report, report, files)
+        result._write(output, files)
     return result
 
 
@@ -84,7 +80,7 @@ def open_pruner(
     options: Options,
     settings: Mapping[str, Any],
     progress: Progress | None = None,
-    output: PathLike | None = None,
+    files: Files | None = None,
 ) -> Pruner:
     """Read and check everything that can be, before any long work. `settings` are options of `Config`."""
     if data is None:
@@ -92,7 +88,7 @@ def open_pruner(
     if options.score == "hessian":
         extras.require("torch", "pruning by Hessian scores (but not --score magnitude)")
     config = resolve(None, settings)
-    program, job = open_job(model, data, config, progress, output)
+    program, job = open_job(model, data, config, progress, files)
     if any(node.op in QUANTIZERS for node in program.nodes()):
         raise ModelError("the model is quantized already. Prune the float model, and quantize the result.")
     if options.repair or options.score == "hessian":

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -23,8 +22,9 @@ from qcompiler.job.context import Pass
 from qcompiler.job.finishing import finish
 from qcompiler.job.job import Job, Progress
 from qcompiler.job.opening import open_job
-from qcompiler.job.refining import drop_checkpoint
+from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
+from qcompiler.job.saved_config import config_text
 from qcompiler.job.sharding import ranks_for, shared
 
 ConfigLike = Config | Mapping[str, Any] | PathLike | None
@@ -39,6 +39,7 @@ def quantize(
     output: PathLike | None = None,
     report: PathLike | None = None,
     tensorboard: PathLike | None = None,
+    save_config: PathLike | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Result:
@@ -46,42 +47,44 @@ def quantize(
 
     `model` is a path, an `onnx.ModelProto`, a `torch.nn.Module` or a `keras.Model`, and is not changed. `data` holds
     the samples to calibrate on. `options` are the fields of `Config` (`target`, `weight_bits`, `min_sqnr`, ...), and
-    override `config`. `pipeline` replaces the list of passes. With `output`, the result is also saved there, and the
-    path is checked before the work starts. `progress` is called with a stage's name, its steps done, and their total.
-    `report` is a folder for `report.json` and `index.html`, and `tensorboard` one for event files. Under torchrun,
-    every process must make the same call: they share the work, all get the result, and only the first writes.
+    override `config`. `pipeline` replaces the list of passes. `progress` is called with a stage's name, its steps done,
+    and their total. `output` is a file for the model, `save_config` one for `result.config`, and `report` a folder for
+    `report.json` and `index.html`: all are checked before the work starts, and replaced together. `tensorboard` is a
+    folder for event files. Under torchrun, every process must make the same call: they share the work, all get the
+    result, and only the first writes.
     With `data="synthetic"`, the samples are made from the model, as `synthesize` does.
     """
     if data is None:
         raise DataError("quantizing needs data: a few hundred samples like those that the model will see.")
     settings = resolve(config, options)
     steps = passes.checked(default_pipeline(settings) if pipeline is None else pipeline, settings, whole=True)
-    inputs = [Path(config)] if isinstance(config, str | os.PathLike) else []
-    with ranks_for(settings) as ranks:
-        details = None
-        if not ranks.leads:
-            output = progress = None
-        elif report is not None or tensorboard is not None:
-            from qcompiler.comparison.detailing import Detailing
+    if save_config is not None:
+        config_text(settings, save_config)  # refuses what no file can hold
+    with ExitStack() as writing:
+        with ranks_for(settings) as ranks:
+            if not ranks.leads:
+                output = report = tensorboard = save_config = progress = None
+            files, details = writing.enter_context(together(output, report, [model, data, config])), None
+            files.writes(save_config, "the saved config")
+            if report is not None or tensorboard is not None:
+                from qcompiler.comparison.detailing import Detailing
 
-            details = Detailing(report, tensorboard, [model, data, output, *inputs])
-        opener = open_synthetic_job if is_synthetic(data) else partial(open_job, may_cut=True)
-        program, job = opener(model, data, settings, progress, output, inputs)
+                details = Detailing(report, tensorboard, files)
+            opener = open_synthetic_job if is_synthetic(data) else partial(open_job, may_cut=True)
+            program, job = opener(model, data, settings, progress, files)
+            if details is not None:
+                details.follow(job, program)
+            result = shared(job, ranks, partial(_compile, steps, program, details and details.stage))
         if details is not None:
-            details.follow(job, program)
-        result = shared(job, ranks, partial(_compile, steps, program, details and details.stage))
-    if details is not None:
-        call = {"data": data, "output": output, "pipeline": pipeline}
-        result._page = details.of_quantization(result.report, result._model, job, model, call)
-    if job.source.is_huge:  # writing takes memory, and graphs are cycles that hold on to their weights
-        del program
-        job.source.weights.clear()
-        gc.collect()
-    if output is not None:
-        result.save(output)
-        drop_checkpoint(job)
-    if details is not None:
-        details.write(result._page)
+            call = {"data": data, "output": output, "pipeline": pipeline}
+            result._page = details.of_quantization(result.report, result._model, job, model, call)
+        if job.source.is_huge:  # writing takes memory, and graphs are cycles that hold on to their weights
+            del program
+            job.source.weights.clear()
+            gc.collect()
+        write_report(result._page, report, files)
+        result._write_config(save_config, files)
+        result._write(output, files)
     return result
 
 

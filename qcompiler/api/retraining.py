@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +16,7 @@ from qcompiler.config import resolve
 from qcompiler.data import Dataset, open_data
 from qcompiler.errors import DataError, ModelError
 from qcompiler.extras import require
-from qcompiler.files import PathLike, check_output
+from qcompiler.files import Files, PathLike
 from qcompiler.fitting import runner
 from qcompiler.frontends import input_specs
 from qcompiler.ir.model import Array, Model
@@ -26,6 +24,7 @@ from qcompiler.ir.program import Program
 from qcompiler.job.context import Pass
 from qcompiler.job.job import Job, Progress
 from qcompiler.job.opening import open_job
+from qcompiler.job.reporting import together
 from qcompiler.job.runnable import with_invented_data
 from qcompiler.log import listing
 from qcompiler.measure.original import Original
@@ -35,7 +34,7 @@ from qcompiler.qdq import metadata
 from qcompiler.qdq.checking import violations
 from qcompiler.qdq.foreign import infer_rules
 from qcompiler.qdq.lift import QUANTIZE, lift
-from qcompiler.qdq.saving import save
+from qcompiler.qdq.saving import write_model
 from qcompiler.runtime.validation import validate
 from qcompiler.targets.schema import Target
 
@@ -92,8 +91,7 @@ def prepare_qat(
         raise DataError("quantizing needs data: a few hundred samples like those that the model will see.")
     settings = resolve(config, options)
     steps = passes.checked(default_pipeline(settings) if pipeline is None else pipeline, settings, whole=True)
-    inputs = [Path(config)] if isinstance(config, str | os.PathLike) else []
-    program, job = open_job(model, data, settings, progress, None, inputs)
+    program, job = open_job(model, data, settings, progress, Files([config]))
     runner.run(steps, program, job)
     for warning in job.log.warnings:
         _LOGGER.warning(warning)
@@ -110,14 +108,12 @@ def to_onnx(
     require("torch", "retraining")
     own = _unwrapped(module)
     source = None if data is None else open_data(data, resolve(None, {"preprocess": preprocess}).preprocess)
-    inputs = [*own.sources, *(source.paths if source else ())]
-    if output is not None:
-        check_output(output, inputs)
-    model = verified(own, None if source is None else source.bind(input_specs(own.skeleton)))
-    for warning in broken_rules(model, own.target):
-        _LOGGER.warning(warning)
-    if output is not None:
-        save(model, output, inputs)
+    with together(output, reads=[*own.sources, *(source.paths if source else ())]) as files:
+        model = verified(own, None if source is None else source.bind(input_specs(own.skeleton)))
+        for warning in broken_rules(model, own.target):
+            _LOGGER.warning(warning)
+        if output is not None:
+            write_model(model, output, files)
     return model.to_proto()
 
 

@@ -6,7 +6,6 @@ import copy
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from qcompiler.job.counting import ledger_of, reordered
 from qcompiler.job.finishing import finish
 from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job
-from qcompiler.job.reporting import check_folder, check_report, write_report
+from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
 from qcompiler.job.runs import run_of
 from qcompiler.report.frontier import Point, Sweep
@@ -59,37 +58,34 @@ def sweep(
     key, settings = _settings(config, options)
     steps = default_pipeline(settings)
     pipeline.checked(steps, settings, whole=True)
-    inputs = [Path(config)] if isinstance(config, str | os.PathLike) else []
-    program, job = open_job(model, data, settings, progress, None, inputs, may_cut=True)
-    names = [f"{number:02}.onnx" for number in range(1, points + 1)]
-    files = [] if models is None else check_folder(models, names, job.inputs)
-    check_report(report, job.inputs)
-    context = runner.run(steps[: steps.index("search_bits")], program, job)
-    found, levels = list[Point](), list[float]()
-    for amount in _amounts(program, context, key, points):
-        result = _compiled(program, context, steps[steps.index("place") :], f"{key}={amount}")
-        if found and result.report.widths == found[-1].widths:
-            continue
-        if files:
-            result.save(files[len(found)])
-        levels.append(result.report.sqnr_db or result.report.agreement or 0.0)
-        kept = {"file": os.fspath(files[len(found)]) if files else None}
-        found.append(
-            _point(f"{key}={amount}", result, on_frontier=levels[-1] > max(levels[:-1], default=-np.inf), **kept)
+    with together(None, report, [config]) as files:
+        paths = files.writes_in(models, "a model", (f"{number:02}.onnx" for number in range(1, points + 1)))
+        program, job = open_job(model, data, settings, progress, files, may_cut=True)
+        context = runner.run(steps[: steps.index("search_bits")], program, job)
+        found, levels = list[Point](), list[float]()
+        for amount in _amounts(program, context, key, points):
+            result = _compiled(program, context, steps[steps.index("place") :], f"{key}={amount}")
+            if found and result.report.widths == found[-1].widths:
+                continue
+            result._write(path := paths[len(found)] if paths else None, files)
+            levels.append(result.report.sqnr_db or result.report.agreement or 0.0)
+            kept = {"file": path and os.fspath(path)}
+            found.append(
+                _point(f"{key}={amount}", result, on_frontier=levels[-1] > max(levels[:-1], default=-np.inf), **kept)
+            )
+        last = result.report
+        whole = Sweep(
+            target=last.target,
+            samples=last.samples,
+            float_size_bytes=last.float_size_bytes,
+            float_score=last.float_score,
+            points=tuple(found),
+            notes=last.notes,
+            warnings=tuple(context.log.warnings),
+            warning_kinds=dict(context.log.warnings),
+            run=run_of("sweep", model, data=data, points=points, config=settings.model_copy(update={"budget": None})),
         )
-    last = result.report
-    whole = Sweep(
-        target=last.target,
-        samples=last.samples,
-        float_size_bytes=last.float_size_bytes,
-        float_score=last.float_score,
-        points=tuple(found),
-        notes=last.notes,
-        warnings=tuple(context.log.warnings),
-        warning_kinds=dict(context.log.warnings),
-        run=run_of("sweep", model, data=data, points=points, config=settings.model_copy(update={"budget": None})),
-    )
-    write_report(whole, report, context.inputs)
+        write_report(whole, report, files)
     return whole
 
 

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,13 +22,14 @@ from qcompiler.data.preprocess import states_scale
 from qcompiler.data.spec import fixed
 from qcompiler.documents import Document
 from qcompiler.errors import ConfigError, DataError, ModelError, OutputError
-from qcompiler.files import PathLike, check_output
+from qcompiler.files import Files, PathLike
 from qcompiler.fitting import runner
 from qcompiler.frontends import input_specs
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
 from qcompiler.job.job import Job, Progress
 from qcompiler.job.opening import open_job
+from qcompiler.job.reporting import together
 from qcompiler.job.split import Split
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.report.tables import labelled
@@ -102,21 +103,19 @@ def synthesize(
     config = resolve(None, given)
     if output is not None and Path(output).suffix.lower() != ".npz":
         raise OutputError(f"the samples are written as an .npz file, but the output is '{output}'. Name it so.")
-    if contact_sheet is not None:
-        if Path(contact_sheet).suffix.lower() not in PICTURES:
-            raise OutputError(f"the contact sheet '{contact_sheet}' must end in .png or .jpg.")
-        check_output(contact_sheet)
-    maker = _Synthesis(model, config, options, progress, output)
-    picture = next((form for form in maker.forms if form.is_image), None)
-    if contact_sheet is not None:
-        check_output(contact_sheet, maker.job.inputs)
-        if picture is None:
+    if contact_sheet is not None and Path(contact_sheet).suffix.lower() not in PICTURES:
+        raise OutputError(f"the contact sheet '{contact_sheet}' must end in .png or .jpg.")
+    with together(output) as files:
+        files.writes(contact_sheet, "the contact sheet")
+        maker = _Synthesis(model, config, options, progress, files)
+        picture = next((form for form in maker.forms if form.is_image), None)
+        if contact_sheet is not None and picture is None:
             raise ConfigError("no input of the model is an image, so there is no contact sheet. Leave that option out.")
-    data = maker.run(config.time_limit)
-    if output is not None:
-        save_samples(data, output)
-    if contact_sheet is not None and picture is not None:
-        save_contact_sheet(data[picture.name], picture, maker.ranges[picture.name], contact_sheet)
+        data = maker.run(config.time_limit)
+        if contact_sheet is not None and picture is not None:
+            save_contact_sheet(data[picture.name], picture, maker.ranges[picture.name], contact_sheet, files)
+        if output is not None:
+            save_samples(data, output, files)
     return data
 
 
@@ -126,7 +125,7 @@ def is_synthetic(data: object) -> bool:
 
 
 def open_synthetic_job(
-    model: object, data: object, config: Config, progress: Progress | None, output: PathLike | None, inputs: list[Path]
+    model: object, data: object, config: Config, progress: Progress | None, files: Files
 ) -> tuple[Program, Job]:
     """`open_job`, for `data` that `is_synthetic`: made here, unless `synthesize` has made it."""
     began, maker = time.monotonic(), None
@@ -138,11 +137,11 @@ def open_synthetic_job(
             )
         if config.max_drop is not None and config.metric is None:
             raise DataError("--max-drop needs labelled samples, and synthetic ones have no labels. Use --min-sqnr.")
-        maker = _Synthesis(model, config, _Options(), progress, output, inputs)
+        maker = _Synthesis(model, config, _Options(), progress, files)
         is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # under torchrun, every process must make the same data
         data = maker.run(_SYNTHESIS_SHARE * config.time_limit if config.time_limit and is_alone else None)
-        model, inputs = maker.job.source.to_proto(), list(maker.job.inputs)
-    program, job = open_job(model, open_data(dict(data)), config, progress, output, inputs)
+        model = maker.job.source.to_proto()
+    program, job = open_job(model, open_data(dict(data)), config, progress, files)
     if maker is not None:
         job.log.seconds["synthesize"], job.log.began = job.log.began - began, began
     job.log.notes[:0] = data.notes
@@ -160,8 +159,7 @@ class _Synthesis:
         config: Config,
         options: _Options,
         progress: Progress | None,
-        output: PathLike | None,
-        inputs: Sequence[Path] = (),
+        files: Files,
     ) -> None:
         extras.require("torch", "synthesizing data")
         self.options, self.preprocess = options, config.preprocess or Preprocess()
@@ -169,7 +167,7 @@ class _Synthesis:
             raise ConfigError("synthetic images are not resized or cropped. Give their size with --shape.")
         example = _example_for(model, config.shape)
         plain = resolve(None, {"seed": config.seed, "device": config.device, "target": config.target})
-        self.program, self.job = open_job(model, example, plain, progress, output, inputs)
+        self.program, self.job = open_job(model, example, plain, progress, files)
         check_inputs(specs := input_specs(self.job.source))
         shapes = shapes_of(specs, config.shape)
         self.forms = [form_of(self.program, spec, shapes[spec.name], self.preprocess.layout) for spec in specs]

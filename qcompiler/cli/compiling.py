@@ -11,7 +11,6 @@ from typer import Option
 import qcompiler as qc
 from qcompiler.cli import options as opt
 from qcompiler.cli.terminal import call, say, say_folders
-from qcompiler.files import check_output
 
 
 def demo(
@@ -79,19 +78,10 @@ def quantize(
     Example: qcompiler quantize model.onnx --data calibration.npz -o model.qdq.onnx
     """
     flags = locals() | {"refinement": checkpoint and {"checkpoint": checkpoint}, "debug": debug or None}
-    if save_config is not None:
-        check_output(save_config, filter(None, (model, data, config)))
-        if save_config.resolve() == output.resolve():
-            raise qc.OutputError("--save-config and --output name one file. Give each its own.")
-        if report is not None:
-            from qcompiler.job.reporting import check_report
-
-            check_report(report, [save_config])
-    result = call(qc.quantize, flags, but=["save_config", "checkpoint"])
+    result = call(qc.quantize, flags, but=["checkpoint"])
     if os.environ.get("RANK", "0") == "0" or not result.config.shard:  # one process writes
         say(f"{result.report}\nWrote    {output}")
         if save_config is not None:
-            result.save_config(save_config)
             say(f"Wrote    {save_config}")
         say_folders(report, tensorboard)
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qcompiler import extras
 from qcompiler.comparison import compare_models, conformed
 from qcompiler.errors import ModelError, QCompilerError, brief
-from qcompiler.files import PathLike
+from qcompiler.files import Files, PathLike
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Model
 from qcompiler.ir.program import Program
 from qcompiler.job.job import Job
-from qcompiler.job.reporting import check_folder, check_report, write_report
 from qcompiler.job.runs import run_of
 from qcompiler.qdq.lift import lift
 from qcompiler.report.advice import GOOD_DB, Situation, advised
@@ -36,20 +34,15 @@ _SAMPLES = 32
 class Detailing:
     """Made before any work, so that a folder that cannot be written is refused at once."""
 
-    def __init__(self, report: PathLike | None, tensorboard: PathLike | None, others: Iterable[object]) -> None:
-        """`others` are the run's inputs and outputs; those that are paths are kept from harm."""
+    def __init__(self, report: PathLike | None, tensorboard: PathLike | None, files: Files) -> None:
         self._report, self._tensorboard = report, tensorboard
-        self._kept = [Path(each) for each in others if isinstance(each, str | Path)]
         self._board: Board | None = None
         if tensorboard is not None:
             extras.require("tensorboard", "--tensorboard")
-            check_folder(tensorboard, ["events"], self._kept)
-        check_report(report, self._kept)
+            files.writes_in(tensorboard, "TensorBoard's folder")
 
     def follow(self, job: Job, program: Program | None = None) -> None:
-        """Once the job is open, and its inputs are all known."""
-        self._kept += job.inputs
-        check_report(self._report, self._kept)
+        """Once the job is open."""
         if self._tensorboard is not None:
             from qcompiler.report.board import Board
 
@@ -93,9 +86,6 @@ class Detailing:
                 teacher = conformed(teacher, model)[0]
         found = self._measured(model, teacher, job.data, job, str(report), findings=False)
         return DetailedTraining(**dict(report), **found, advice=advice, run=run, size_bytes=model.nbytes)
-
-    def write(self, record: Report | TrainingReport) -> None:
-        write_report(record, self._report, self._kept)
 
     def _measured(
         self, model: Model, source: Model | None, data: Dataset, job: Job, summary: str, findings: bool

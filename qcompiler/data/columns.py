@@ -33,6 +33,14 @@ class Column(abc.ABC):
     def rows(self, start: int, stop: int) -> Array:
         return self.whole()[start:stop]
 
+    def contents(self) -> Iterator[bytes]:
+        """All that decides its values, a few megabytes at a time."""
+        count = self.shape[0] if self.shape else 1
+        step = max(1, count * (4 << 20) // max(1, self.nbytes))
+        for start in range(0, count, step):
+            values = self.rows(start, min(start + step, count)) if self.shape else self.whole()
+            yield repr(values.tolist()).encode() if values.dtype.hasobject else values.tobytes()
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

@@ -96,6 +96,10 @@ class _ImageFile(Column):
             pixels = normalize(pixels, axis, self._form.preprocess)
         return pixels.reshape(self.shape)
 
+    def contents(self) -> Iterator[bytes]:
+        """The file, since a short run may never have to decode it."""
+        yield self._path.read_bytes()
+
     @functools.cached_property
     def _pixels(self) -> Column:
         with _opened(self._path) as file:

@@ -130,6 +130,15 @@ class Samples:
         labels = np.concatenate([part.labels.rows(start, stop) for part, start, stop in runs if part.labels])
         return Batch(feeds, labels.astype(np.int64) if labels.dtype.kind in "iu" else labels, len(samples))
 
+    def identity(self) -> str:
+        """A digest of every sample and label, however they are divided among records."""
+        totals = [hashlib.sha256() for _ in range(len(self._specs) + 1)]
+        for part in self._parts:
+            for total, column in zip(totals, [*(one.column for one in part.inputs), part.labels], strict=True):
+                for chunk in () if column is None else column.contents():
+                    total.update(chunk)
+        return hashlib.sha256(b"".join(total.digest() for total in totals)).hexdigest()
+
     def scan(self) -> None:
         """Find bad values now, as far as that is quick. Every later read checks them too."""
         bytes_left, reads_left = _SCAN_BYTES, _SCAN_READS

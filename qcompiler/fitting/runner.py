@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from qcompiler.errors import OutputError
 from qcompiler.fitting.invariants import check_program, run_foreign
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Model
@@ -32,10 +31,6 @@ def run(
         if after is not None:
             after(step.name, program)
         if (folder := context.config.dump) is not None:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise OutputError(f"cannot make the folder '{folder}': {error.strerror}.") from error
             save(snapshot(program, context), folder / f"{number:02}_{step.name}.onnx", context.inputs)
     return context
 

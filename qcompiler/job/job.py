@@ -17,6 +17,7 @@ from qcompiler.data import Dataset
 from qcompiler.distributed.crew import Crew
 from qcompiler.distributed.ranks import Ranks
 from qcompiler.errors import DataError, QCompilerError, brief
+from qcompiler.files import Files
 from qcompiler.frontends import input_specs
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array, Model
@@ -48,8 +49,7 @@ class Job:
     config: Config
     original: Original
     split: Split | None = None
-    inputs: Sequence[Path] = ()  # files that nothing may overwrite
-    output: Path | None = None
+    files: Files = field(default_factory=Files)
     progress: Progress = silent
     log: Log = field(default_factory=Log)
     remainder: Model | None = None  # the rest of a model that can be run only as far as the outputs of `source`
@@ -59,6 +59,11 @@ class Job:
     def source(self) -> Model:
         """The float model as it came."""
         return self.original.model
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The files that nothing may overwrite."""
+        return self.files.inputs
 
     @property
     def samples(self) -> Split:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
@@ -13,7 +12,7 @@ from qcompiler import frontends, targets
 from qcompiler.config import Config
 from qcompiler.data import Dataset, open_data
 from qcompiler.errors import DataError, ModelError, brief
-from qcompiler.files import PathLike, check_output
+from qcompiler.files import Files
 from qcompiler.ir import serialize
 from qcompiler.ir.cutting import join
 from qcompiler.ir.model import Model
@@ -30,6 +29,7 @@ from qcompiler.qdq.lift import DEQUANTIZE, QUANTIZE
 from qcompiler.runtime.session import LoadError, Session, has_cuda, newest_opset
 from qcompiler.runtime.static_shapes import with_static_shapes
 from qcompiler.runtime.validation import complaint
+from qcompiler.targets.loading import descriptor_files
 
 _FLOOR_SHARE = 0.25
 _REFINEMENT = Share(0.1, 256, few=32)
@@ -41,26 +41,23 @@ def open_job(
     data: object | None,
     config: Config,
     progress: Progress | None = None,
-    output: PathLike | None = None,
-    inputs: Sequence[Path] = (),
+    files: Files | None = None,
     may_cut: bool = False,
 ) -> tuple[Program, Job]:
-    """Read and check everything that can be, before any long work. `inputs` are more files not to overwrite.
+    """Read and check everything that can be, before any long work. `files` is told of all that is read.
 
     With `may_cut`, the program may be only the part that ONNX Runtime can run: pass what comes of it to `completed`.
     """
-    log, progress = Log(), progress or silent
+    log, progress, files = Log(), progress or silent, files or Files()
     check_torch(config)
     target = targets.load(config.target)
-    paths = [*inputs, *(Path(each) for each in (model, config.target) if isinstance(each, str | Path))]
-    if output is not None:
-        check_output(output, paths)
+    files.reads(model, data, config.refinement.data, *descriptor_files(config.target))
+    files.writes_in(config.cache, "the cache")
+    files.writes_in(config.dump, "the dump")
     progress("read", 0, 0)
     source = None if data is None else open_data(data, config.preprocess)
-    loaded, files = frontends.load(model, source)
-    paths += [*files, *(source.paths if source else ())]
-    if output is not None:
-        check_output(output, paths)
+    loaded, parts = frontends.load(model, source)
+    files.reads(*parts, *(source.paths if source else ()))
     if loaded.opset > newest_opset():
         log.note(f"Opset {loaded.opset} is too new for ONNX Runtime, so the model now has {newest_opset()}.")
         loaded = downgrade(loaded, newest_opset())
@@ -72,8 +69,7 @@ def open_job(
             if fixed := ", ".join(f"'{name}' to {shape}" for name, shape in shapes.items()):
                 log.note(f"The target takes no free dimensions, so the data fixed {fixed}.")
         split = _split(dataset, config, log)
-    files, written = [path.absolute() for path in paths], None if output is None else Path(output)
-    job = open_refinement(Job(target, config, Original(loaded), split, files, written, progress, log))
+    job = open_refinement(Job(target, config, Original(loaded), split, files, progress, log))
     if config.device != "cpu" and not has_cuda():
         job.log.warn(
             "Statistics were gathered on the CPU. For the GPU, install onnxruntime-gpu in place of onnxruntime."

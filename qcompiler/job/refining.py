@@ -9,8 +9,7 @@ from pathlib import Path
 from qcompiler import extras, frontends
 from qcompiler.config import Config
 from qcompiler.data import open_data
-from qcompiler.errors import OutputError
-from qcompiler.files import check_output
+from qcompiler.files import Files, PathLike
 from qcompiler.job.job import Job
 
 _LATE = 1.05
@@ -36,31 +35,20 @@ def open_refinement(job: Job) -> Job:
     if settings.data is not None:
         source = open_data(settings.data, job.config.preprocess)
         training = source.bind(frontends.input_specs(job.source))
-        inputs = [*job.inputs, *(path.absolute() for path in source.paths)]
-        job = replace(job, split=replace(job.split, training=training), inputs=inputs)
+        job.files.reads(*source.paths)
+        job = replace(job, split=replace(job.split, training=training))
         for warning in training.warnings:
             job.log.warn(f"Of the refinement's data: {warning}")
-        if job.output is not None:
-            check_output(job.output, inputs)
-    check_checkpoint(checkpoint_of(job), job)
+    checkpoint_of(job.files, settings.checkpoint)
     return job
 
 
-def checkpoint_of(job: Job) -> Path | None:
-    return job.config.refinement.checkpoint or (None if job.output is None else Path(f"{job.output}.checkpoint"))
-
-
-def check_checkpoint(path: Path | None, job: Job) -> None:
-    if path is not None:
-        if job.output is not None and path.resolve() == job.output.resolve():
-            raise OutputError(f"'{path}' is both the checkpoint and the output. Choose another path for one of them.")
-        check_output(path, job.inputs)
-
-
-def drop_checkpoint(job: Job) -> None:
-    """Once the model is written. One that the user named is theirs to keep."""
-    if job.config.effort == "max" and job.config.refinement.checkpoint is None and (path := checkpoint_of(job)):
-        path.unlink(missing_ok=True)
+def checkpoint_of(files: Files, named: PathLike | None) -> Path | None:
+    """One that the user named is theirs to keep. Else it lies beside the output, and goes once that is written."""
+    if named is None and files.output is not None:
+        files.removes(named := f"{files.output}.checkpoint")
+    files.writes(named, "the checkpoint")
+    return None if named is None else Path(named)
 
 
 def note_overrun(job: Job) -> None:

@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 import onnx
 
 from qcompiler.config import Config
-from qcompiler.files import PathLike
+from qcompiler.files import Files, PathLike
 from qcompiler.ir.model import Model
-from qcompiler.job.saved_config import write_config
-from qcompiler.qdq.saving import save
+from qcompiler.job.saved_config import config_text
+from qcompiler.qdq.saving import write_model
 from qcompiler.report.records import Paged
 from qcompiler.report.schema import Report
 
@@ -33,7 +33,14 @@ class Outcome(Generic[R]):
 
     def save(self, path: PathLike) -> None:
         """Write the model, whole or not at all, and never over one of its own inputs. Edits to `model` are kept."""
-        save(Model.from_proto(self.model) if "model" in vars(self) else self._model, path, self._inputs)
+        with Files(self._inputs) as files:
+            files.writes(path)
+            self._write(path, files)
+
+    def _write(self, path: PathLike | None, files: Files) -> None:
+        """As one of a run's outputs."""
+        if path is not None:
+            write_model(Model.from_proto(self.model) if "model" in vars(self) else self._model, path, files)
 
     def __repr__(self) -> str:
         return str(self.report)
@@ -51,4 +58,11 @@ class Result(Outcome[Report]):
 
     def save_config(self, path: PathLike) -> None:
         """Write `config`, with the widths that a search chose, as TOML or JSON."""
-        write_config(self.config, path, self._inputs)
+        with Files(self._inputs) as files:
+            self._write_config(path, files)
+
+    def _write_config(self, path: PathLike | None, files: Files) -> None:
+        if path is not None:
+            text = config_text(self.config, path)
+            with files.open(path) as file:
+                file.write(text.encode())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +14,15 @@ from qcompiler import targets
 from qcompiler.config import FORMAT_VERSION, Config
 from qcompiler.documents import word
 from qcompiler.errors import ConfigError
-from qcompiler.files import PathLike, atomic_write, check_output
+from qcompiler.files import PathLike
 
 _OF_ONE_RUN = ("debug", "dump", "cache", "device", "sensitivity")
 
 
-def write_config(config: Config, path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
-    """As JSON if the name ends so, and else as TOML."""
+def config_text(config: Config, path: PathLike) -> str:
+    """What a file at `path` would hold: JSON if its name ends so, and else TOML."""
     import tomlkit
 
-    check_output(path, inputs)
     path, given = (
         Path(path),
         {key: getattr(config, key) for key in Config.model_fields if key in config.model_fields_set},
@@ -35,9 +33,7 @@ def write_config(config: Config, path: PathLike, inputs: Iterable[PathLike] = ()
     elif target is not None and not isinstance(target, str):
         raise ConfigError("a config file cannot hold a Target object. Give the target by its name or its file.")
     table = {"format_version": FORMAT_VERSION, **plain({k: v for k, v in given.items() if k not in _OF_ONE_RUN}, "")}
-    text = json.dumps(table, indent=2) + "\n" if path.suffix.lower() == ".json" else tomlkit.dumps(table)
-    with atomic_write(path) as file:
-        file.write(text.encode())
+    return json.dumps(table, indent=2) + "\n" if path.suffix.lower() == ".json" else tomlkit.dumps(table)
 
 
 def plain(item: Any, key: str) -> Any:

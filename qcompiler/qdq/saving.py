@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from qcompiler.files import PathLike, atomic_write, check_output
+from qcompiler.files import Files, PathLike
 from qcompiler.ir.model import Model
 
 PROTOBUF_LIMIT = 2**31 - 2**24
@@ -19,31 +19,25 @@ _ALIGNMENT = 1 << 16  # lets a runtime map the file on every system
 
 
 def save(model: Model, path: PathLike, inputs: Iterable[PathLike] = (), limit: int = PROTOBUF_LIMIT) -> None:
-    """Write `model` to `path`, which must be none of `inputs`. Past `limit` bytes, the weights get a file beside it.
+    """Write `model` by itself to `path`, which must be none of `inputs`."""
+    with Files(inputs) as files:
+        files.writes(path)
+        write_model(model, path, files, limit)
 
-    That file is named for its contents and written first, so an earlier model at `path` stays whole until the new one
-    takes its place.
+
+def write_model(model: Model, path: PathLike, files: Files, limit: int = PROTOBUF_LIMIT) -> None:
+    """Past `limit` bytes, the weights get a file beside `path`.
+
+    That file is named for its contents and takes its place first, so an earlier model stays whole until the end.
     """
-    path, inputs = Path(path), list(inputs)
-    check_output(path, inputs)
-    earlier, data = _own_data_files(path), None
-    try:
-        if model.nbytes < limit:
-            proto = model.to_proto()
-        else:
-            proto, data = _write_weights(model, path)
-        with atomic_write(path) as file:
-            file.write(proto.SerializeToString(deterministic=True))
-    except BaseException:
-        if data is not None and data not in earlier:
-            data.unlink(missing_ok=True)
-        raise
-    for stale in earlier - {data}:
-        if not any(stale.resolve() == Path(source).resolve() for source in inputs):
-            stale.unlink(missing_ok=True)
+    proto, data = (model.to_proto(), None) if model.nbytes < limit else _write_weights(model, Path(path), files)
+    for stale in _own_data_files(Path(path)) - {data}:
+        files.removes(stale)
+    with files.open(path) as file:
+        file.write(proto.SerializeToString(deterministic=True))
 
 
-def _write_weights(model: Model, path: Path) -> tuple[onnx.ModelProto, Path]:
+def _write_weights(model: Model, path: Path, files: Files) -> tuple[onnx.ModelProto, Path]:
     proto = model.copy().proto
     tensors = [
         tensor for tensor in proto.graph.initializer if tensor.name in model.weights or len(tensor.raw_data) > 1024
@@ -55,7 +49,7 @@ def _write_weights(model: Model, path: Path) -> tuple[onnx.ModelProto, Path]:
     for content in contents:
         digest.update(content)
     data = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
-    with atomic_write(data) as file:
+    with files.open(data) as file:
         for tensor, content in zip(tensors, contents, strict=True):
             file.write(bytes(-file.tell() % _ALIGNMENT if len(content) > 16 * _ALIGNMENT else -file.tell() % 64))
             del tensor.external_data[:]

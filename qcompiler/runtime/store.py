@@ -1,14 +1,14 @@
 """A folder that keeps statistics between runs.
 
-An entry is an .npz file, named for a digest of all that it depends on. It holds arrays and JSON, never a pickle. One
-that is damaged counts as missing, and the folder can be emptied at any time.
+An entry is an .npz file, named for a digest of all that it depends on. It holds arrays and JSON, never a pickle, and
+ends in a digest of itself. One that is damaged counts as missing, and the folder can be emptied at any time.
 """
 
 from __future__ import annotations
 
 import hashlib
+import io
 import json
-import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,42 +16,39 @@ from typing import Any
 import numpy as np
 
 from qcompiler.data import Dataset
-from qcompiler.errors import OutputError
-from qcompiler.files import atomic_write, check_output
+from qcompiler.files import atomic_write
 from qcompiler.ir.model import Array, Model
 from qcompiler.quantizers.histogram import Histogram
 from qcompiler.runtime.observe import Collector
 from qcompiler.runtime.statistics import Channels, Moments, Patches
 from qcompiler.version import __version__
 
+_SEAL_BYTES = 64
 _KEPT_COLLECTORS = (Histogram, Channels, Moments, Patches)  # all their state is in plain attributes
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise OutputError(
-                f"cannot use '{folder}' as the cache: {error.strerror}. Choose another folder."
-            ) from error
-        check_output(folder / "probe")
         self.folder = folder
 
     def load(self, key: str) -> Any:
         """None if it is not there."""
         try:
-            with np.load(self._path(key), allow_pickle=False) as arrays:
-                return _decoded(json.loads(arrays["tree"].tobytes()), arrays)
-        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+            sealed = memoryview(self._path(key).read_bytes())
+        except OSError:
             return None
+        if sealed[-_SEAL_BYTES:] != _seal(key, content := sealed[:-_SEAL_BYTES]):
+            return None
+        with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+            return _decoded(json.loads(arrays["tree"].tobytes()), arrays)
 
     def save(self, key: str, item: Any) -> None:
         """`item` is made of dicts, lists, tuples, numbers and arrays."""
         arrays: dict[str, Any] = {}
         tree = json.dumps(_encoded(item, arrays)).encode()
+        np.savez(content := io.BytesIO(), tree=np.frombuffer(tree, np.uint8), **arrays)
         with atomic_write(self._path(key)) as file:
-            np.savez(file, tree=np.frombuffer(tree, np.uint8), **arrays)
+            file.writelines([content.getbuffer(), _seal(key, content.getbuffer())])
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{hashlib.sha256(ascii((__version__, key)).encode()).hexdigest()[:40]}.npz"
@@ -70,6 +67,13 @@ class Store:
         for collector, state in zip(collectors, states or (), strict=False):
             vars(collector).update(state)
         return None
+
+
+def _seal(key: str, content: memoryview) -> bytes:
+    """A zip file's own checksums leave out its directory, and are not always read."""
+    seal = hashlib.sha256(ascii(key).encode())
+    seal.update(content)
+    return seal.hexdigest().encode()
 
 
 def digest(model: Model | None, data: Dataset | None) -> str:

@@ -19,6 +19,7 @@ from qcompiler.data.samples import digest
 from qcompiler.errors import ConfigError, brief
 from qcompiler.files import atomic_write
 from qcompiler.ir.model import Model
+from qcompiler.job.split import Split
 
 FORMAT_VERSION = 1
 _KEY = "qcompiler"
@@ -26,15 +27,17 @@ _KEY = "qcompiler"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`job` identifies the model, data and settings: a file of another job is neither used nor overwritten."""
+    """A file of another `job` or other `data` is neither used nor overwritten."""
 
     path: Path
-    job: str
+    job: str  # see `job_of`
+    data: str  # see `data_of`; the first release did not store it
 
     def save(self, state: Mapping[str, Any]) -> None:
         """`state` is made of dicts, lists, tensors and whatever JSON holds."""
         tensors: dict[str, Tensor] = {}
-        table = {"format_version": FORMAT_VERSION, "job": self.job, "state": _packed(state, "", tensors)}
+        table = {"format_version": FORMAT_VERSION, "job": self.job, "data": self.data}
+        table |= {"state": _packed(state, "", tensors)}
         with atomic_write(self.path) as file:
             file.write(safetensors.torch.save(tensors, {_KEY: json.dumps(table)}))
 
@@ -51,7 +54,7 @@ class Checkpoint:
                         f"the checkpoint '{self.path}' has format {found}; this qcompiler reads {FORMAT_VERSION}. "
                         "Upgrade it."
                     )
-                if table["job"] != self.job:
+                if (table["job"], table.get("data", self.data)) != (self.job, self.data):
                     raise ConfigError(f"the checkpoint '{self.path}' is of another model, data or settings. {advice}")
                 return dict(_unpacked(table["state"], file))
         except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
@@ -59,7 +62,7 @@ class Checkpoint:
 
 
 def job_of(settings: Mapping[str, Any], models: Sequence[Model], data: Dataset) -> str:
-    """What a checkpoint must have been made from. `settings` count by their `repr`."""
+    """What a checkpoint must have been made from. `settings` count by their `repr`, and `data` by a few samples."""
     identity = hashlib.sha256(repr(settings).encode())
     for model in models:
         identity.update(model.proto.graph.SerializeToString(deterministic=True))
@@ -70,6 +73,11 @@ def job_of(settings: Mapping[str, Any], models: Sequence[Model], data: Dataset) 
         for array in [*batch.feeds.values(), *([] if batch.labels is None else [batch.labels])]:
             identity.update(digest(array))
     return identity.hexdigest()
+
+
+def data_of(split: Split) -> str:
+    """The identity of every sample and label that the split was made from."""
+    return "".join(each.origin.identity() for each in (split.fitting, split.training) if each is not None)
 
 
 def _packed(item: Any, name: str, tensors: dict[str, Tensor]) -> Any:

@@ -81,10 +81,13 @@ def test_settings_that_only_python_can_give_are_named(tmp_path):
     [
         ("-o out.onnx --report model.onnx", "also an input"),
         ("-o out.onnx --report model.onnx/inside", "cannot make the folder"),
-        ("-o out --report out", "also an input or an output"),
-        ("-o kept/index.html --report kept", "also an input or an output"),
+        ("-o out --report out", "both the output and the report"),
+        ("-o kept/index.html --report kept", "both the output and the report"),
         ("-o out.onnx --report kept --config kept/report.json", "also an input"),
-        ("-o out.onnx --report kept --save-config kept/report.json", "also an input or an output"),
+        ("-o out.onnx --report kept --save-config kept/report.json", "both the saved config and the report"),
+        ("-o out.onnx --save-config out.onnx", "both the saved config and the output"),
+        ("-o out --cache out/deep", "both the cache and the output"),
+        ("-o out.onnx --report new/deep --save-config calibration.npz", "also an input"),
         ("-o out.onnx --tensorboard calibration.npz", "also an input"),
     ],
 )

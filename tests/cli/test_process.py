@@ -93,6 +93,11 @@ sys.addaudithook(hook)
 """
 CTRL_C = "signal.raise_signal(signal.SIGINT)"
 MOMENTS = {
+    "the_first_import": (
+        "event == 'import' and 'qcompiler' in sys.modules and details[0] != 'qcompiler.__main__'",
+        CTRL_C,
+    ),
+    "setting_up_the_watch": ("event == 'socket.__new__'", CTRL_C),
     "importing_the_command_line": ("event == 'import' and details[0] == 'typer'", CTRL_C),
     "importing_an_extension": ("event == 'import' and details[0] == 'numpy.exceptions'", CTRL_C),
     "in_a_finalizer": (
@@ -110,6 +115,12 @@ def test_ctrl_c(moment, folder):
     done = launch(QUANTIZE, ON_EVENT.format(when=when, what=what))
     assert (done.returncode, messages(done.stderr)) == (130, [INTERRUPTED])
     assert_untouched(folder)
+
+
+def test_ctrl_c_while_the_outputs_take_their_places_is_too_late(folder):
+    done = launch([*QUANTIZE, "--save-config", "c.toml"], ON_EVENT.format(when="event == 'os.rename'", what=CTRL_C))
+    assert (done.returncode, messages(done.stderr)) == (0, [])
+    assert onnx.load("out.onnx").graph.node and (folder / "c.toml").exists()
 
 
 def test_ctrl_c_stops_a_model_that_never_ends(folder):

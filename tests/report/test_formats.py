@@ -3,8 +3,7 @@ import json
 import pytest
 
 import qcompiler as qc
-from qcompiler.job.reporting import write_report
-from tests.reports import FIXTURES, RECORDS, frozen
+from tests.reports import FIXTURES, RECORDS, frozen, write
 
 
 def holds(new, old):
@@ -18,7 +17,7 @@ def holds(new, old):
 def test_format_1_opens_and_is_written_with_nothing_lost(kind, tmp_path):
     old = json.loads((FIXTURES / f"{kind}_v1.json").read_text())
     assert (old["kind"], old["format_version"]) == (kind, 1)
-    write_report(frozen(kind), tmp_path)
+    write(frozen(kind), tmp_path)
     assert holds(json.loads((tmp_path / "report.json").read_text()), old)
     with pytest.raises(ValueError, match="format_version"):
         RECORDS[kind].model_validate({**old, "format_version": 2})

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 
 import qcompiler as qc
 from qcompiler.cli import app
+from qcompiler.data.dataset import spread
 from qcompiler.training.augmentation import Augmentation
 from qcompiler.training.checkpoint import Checkpoint
 from qcompiler.training.schedule import Schedule
@@ -235,15 +237,34 @@ def test_two_processes_give_the_result_of_one(job, tmp_path):
 
 def test_a_checkpoint_of_format_1_still_resumes():
     path = FIXTURES / "checkpoint_v1.safetensors"
-    state = Checkpoint(path, "frozen").load()
+    state = Checkpoint(path, "frozen", "any").load()
     assert state["standing"]["step"] == 12 and state["optimizers"][0]["state"][0]["count"] == 12
     module = qc.to_torch(FIXTURES / "checkpoint_v1.onnx", weight_training="ste", activation_training="ste")
     module.load_state_dict(state["module"])
     assert numbers(qc.to_onnx(module)) == numbers(onnx.load(FIXTURES / "checkpoint_v1_trained.onnx"))
 
 
+def test_a_run_of_the_first_release_goes_on(tmp_path):
+    path = shutil.copy(FIXTURES / "first_release.checkpoint", tmp_path)
+    report = qc.finetune(mlp(), LABELLED, epochs=2, checkpoint=path).report
+    assert (report.resumed_at, report.steps) == (12, 24)
+
+
+@pytest.mark.parametrize("key", LABELLED)
+def test_a_checkpoint_is_tied_to_every_sample_and_label(key, tmp_path):
+    options = {"epochs": 0.1, "checkpoint": tmp_path / "c"}
+    qc.finetune(mlp(), LABELLED, **options)
+    changed = LABELLED | {key: LABELLED[key].copy()}
+    row = next(row for row in range(len(X)) if row not in spread(len(X), 64))
+    changed[key][row] = (changed[key][row] + 1) % 3
+    with pytest.raises(qc.ConfigError, match="another model, data or settings"):
+        qc.finetune(mlp(), changed, **options)
+    halves = [{name: array[start : start + 200] for name, array in LABELLED.items()} for start in (0, 200)]
+    assert qc.finetune(mlp(), halves, **options).report.resumed_at
+
+
 def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
-    whole, checkpoint = (FIXTURES / "checkpoint_v1.safetensors").read_bytes(), Checkpoint(tmp_path / "c", "frozen")
+    whole, checkpoint = (FIXTURES / "checkpoint_v1.safetensors").read_bytes(), Checkpoint(tmp_path / "c", "frozen", "")
     newer = whole.replace(b'format_version\\": 1', b'format_version\\": 2')
     for content, message in ((whole[:-9], "not a whole checkpoint"), (b"", "not a whole"), (newer, "Upgrade it")):
         checkpoint.path.write_bytes(content)

@@ -7,12 +7,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import qcompiler as qc
-from qcompiler.job.reporting import write_report
 from qcompiler.report.page.document import render
 from tests.conftest import unavailable
 from tests.graphs import samples
 from tests.networks import residual
-from tests.reports import frozen
+from tests.reports import frozen, write
 
 expect.set_options(timeout=30_000)
 
@@ -45,7 +44,7 @@ def visit(page, tmp_path):
 
     def go(record=None, framed=False):
         if record is not None:
-            write_report(record, tmp_path)
+            write(record, tmp_path)
         page.goto(url)
         inner = page.frame_locator("iframe") if framed else page
         expect(inner.locator("html[data-drawn]")).to_be_attached()
