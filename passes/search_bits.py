@@ -21,8 +21,7 @@ from qcompiler.search.choices import Choices
 from qcompiler.search.latency_budget import LatencySearch
 from qcompiler.search.refinement import Refiner
 from qcompiler.search.solver import solve
-from qcompiler.search.trial_quality import TrialQuality
-from qcompiler.search.trials import Trials
+from qcompiler.search.trials import TrialQuality, Trials
 
 _SMALL_MACS, _SMALL_STEPS = 1e8, 200  # a trial of such a model takes a fraction of a second
 # Trials fall short of their estimates mostly because errors build on one another, and a refit undoes part of that.

@@ -8,7 +8,6 @@ and is the next one to start from.
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +15,13 @@ import numpy as np
 
 from qcompiler.ir.model import Array
 from qcompiler.pruning.costs import Cost
+from qcompiler.search.highs import BUDGET, one_of_each
 
 Budgets = Sequence[tuple[Cost, int]]
 
-_OBJECTIVE, _BUDGET = 1e6, 1e4  # HiGHS has absolute tolerances
 _MOST_OPTIONS = 32
 _MOST_ROUNDS = 16
-_SECONDS = 20.0
+_SECONDS, _GAP = 20.0, 2e-3
 
 
 def kernel_group(channels: int) -> int:
@@ -55,27 +54,18 @@ def _fits(counts: Array, budgets: Budgets) -> bool:
 
 
 def _best_near(pick: Array, owners: Array, counts: Array, loss: Array, budgets: Budgets) -> Array | None:
-    import cvxpy as cp
-    from scipy import sparse
-
     now, total = counts[pick], loss[pick].sum()
     columns = np.flatnonzero(loss <= total)  # any other is in no better solution, and would spoil the scale
     own = owners[columns]
-    x, moves = cp.Variable(len(columns), boolean=True), counts[columns] - now[own]
-    constraints = [sparse.csr_array((np.ones(len(columns)), (own, np.arange(len(columns))))) @ x == 1]
-    for cost, limit in budgets:
+    moves = counts[columns] - now[own]
+
+    def within(cost: Cost, limit: int, x: Any) -> Any:
         bends = cost.matrix[1:, 1:] @ now / now
-        more, scale = cost.slopes(now)[own] * moves + bends[own] * moves**2, _BUDGET / max(limit, 1)
-        constraints.append(scale * more @ x <= scale * (limit - cost.of(now)))
-    problem: Any = cp.Problem(cp.Minimize(_OBJECTIVE / total * loss[columns] @ x), constraints)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of reaching the time limit
-            problem.solve(cp.HIGHS, time_limit=_SECONDS, mip_rel_gap=2e-3, mip_feasibility_tolerance=1e-9)
-    except cp.SolverError:
-        return None
-    found = columns[:0] if x.value is None else columns[np.asarray(x.value) > 0.5]
-    return found if np.array_equal(owners[found], np.arange(len(pick))) else None
+        more, scale = cost.slopes(now)[own] * moves + bends[own] * moves**2, BUDGET / max(limit, 1)
+        return scale * more @ x <= scale * (limit - cost.of(now))
+
+    shares = one_of_each(owners, loss / total, columns, lambda x: [within(*b, x) for b in budgets], _SECONDS, _GAP)
+    return None if shares is None else np.flatnonzero(shares > 0.5)
 
 
 def _spend(pick: Array, owners: Array, counts: Array, loss: Array, budgets: Budgets) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +10,9 @@ import numpy as np
 from qcompiler.ir.model import Array
 from qcompiler.resources.limits import Limit
 from qcompiler.search.choices import Choices, Pick
+from qcompiler.search.highs import BUDGET, one_of_each
 
-# HiGHS has absolute tolerances: on raw costs of 1e-8 it calls anything optimal.
-_OBJECTIVE, _BUDGET = 1e6, 1e4
 _SMALL, _MEDIUM = 100, 1000  # options in all
-_FRACTIONS = {"highs_options": {"solver": "ipm", "run_crossover": "off"}}  # simplex takes minutes with many BOPS pairs
 _GAP = 1e-2  # far under the error of the costs themselves
 
 
@@ -56,10 +53,9 @@ def _program(choices: Choices, costs: Array, offered: Array, limits: Sequence[Li
         offered = offered & near
     for margin in (0.0, 1e-4, 1e-1):  # the answer is checked in integers, and tolerances may have let it slip
         shares = _shares(choices, costs, offered, limits, seconds, 1e-7 if exact else _GAP, margin)
-        pick = () if shares is None else tuple(np.flatnonzero(shares > 0.5).tolist())
-        if not np.array_equal(choices.owners[list(pick)], range(len(choices.keys))):
+        if shares is None:
             break
-        if choices.fits(pick, limits):
+        if choices.fits(pick := tuple(np.flatnonzero(shares > 0.5).tolist()), limits):
             return pick
     return rounded if rounded is not None and choices.fits(rounded, limits) else None
 
@@ -73,30 +69,17 @@ def _shares(
     gap: float | None,
     margin: float = 0.0,
 ) -> Array | None:
-    """How much of each option HiGHS takes: all or nothing, within `gap` of the optimum; with no gap, any fraction."""
-    import cvxpy as cp
-    from scipy import sparse
-
+    """How much of each option is taken, with `margin` left under each limit."""
     columns = np.flatnonzero(offered)
-    x = cp.Variable(len(columns), nonneg=True) if gap is None else cp.Variable(len(columns), boolean=True)
-    one_each = sparse.csr_array((np.ones(len(columns)), (choices.owners[columns], np.arange(len(columns)))))
-    constraints = [one_each @ x == 1]
-    for limit in limits:
-        used = _used(choices, limit, x, columns, _BUDGET / (choices.allowed(limit) + 0.5), constraints)
-        constraints.append(used <= _BUDGET - margin)
-    problem: Any = cp.Problem(cp.Minimize(_OBJECTIVE * costs[columns] @ x), constraints)
-    settings = _FRACTIONS if gap is None else {"mip_rel_gap": gap, "mip_feasibility_tolerance": 1e-9}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of reaching the time limit
-            problem.solve(cp.HIGHS, time_limit=seconds, **settings)
-    except cp.SolverError:
-        return None
-    if x.value is None or not np.allclose(one_each @ x.value, 1):
-        return None
-    shares = np.zeros(choices.size)
-    shares[columns] = x.value
-    return shares
+
+    def constrain(x: Any) -> list[Any]:
+        constraints: list[Any] = []
+        for limit in limits:
+            used = _used(choices, limit, x, columns, BUDGET / (choices.allowed(limit) + 0.5), constraints)
+            constraints.append(used <= BUDGET - margin)
+        return constraints
+
+    return one_of_each(choices.owners, costs, columns, constrain, seconds, gap)
 
 
 def _used(choices: Choices, limit: Limit, x: Any, columns: Array, scale: float, constraints: list[Any]) -> Any:
