@@ -23,7 +23,7 @@ from qcompiler.job.counting import ledger_of, reordered
 from qcompiler.job.opening import open_job
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.place import Place
-from qcompiler.resources.limits import exceeded, limits
+from qcompiler.resources.limits import limits
 from qcompiler.search import search_space
 from qcompiler.search.choices import Choices
 from qcompiler.search.solver import solve
@@ -73,7 +73,7 @@ def main(layers: int) -> None:
         wanted = limits(qc.Config(budget=text).budget or qc.Budget(), ledger)
         with timed(f"solve {text}"):
             pick = solve(choices, costs, wanted)
-        if pick is None or exceeded(wanted, ledger, choices.chosen(pick)):
+        if pick is None or any(each.of(ledger.count(choices.chosen(pick))) > each.limit for each in wanted):
             sys.exit(f"no solution within {text}")
         uniform = min(costs[list(each)].sum() for each in choices.uniforms(wanted))
         print(f"  {costs[list(pick)].sum() / uniform:.2%} of the cost of the best uniform widths")

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from onnxruntime import quantization
 
 import qcompiler as qc
-from qcompiler.frontends.naming import rename_tensors
+from qcompiler.ir.model import rename_tensors
 from tests.graphs import model, positive, samples
 
 UNEVEN = np.geomspace(0.1, 4, 8).astype(np.float32)  # so that balancing has work to do

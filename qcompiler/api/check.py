@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
 import onnx
 
 from qcompiler import frontends, targets
@@ -15,8 +12,6 @@ from qcompiler.runtime.validation import complaint
 from qcompiler.targets.conformance import Violation
 from qcompiler.targets.schema import Target
 
-_FRAMEWORK_SUFFIXES = (".pt2", ".pt", ".pth", ".keras", ".h5", ".hdf5")
-
 
 def check(model: onnx.ModelProto | PathLike, target: PathLike | Target = "ort-cpu") -> list[Violation]:
     """Every way in which a QDQ ONNX model, from any tool, breaks the target's rules. Empty if it conforms.
@@ -24,8 +19,7 @@ def check(model: onnx.ModelProto | PathLike, target: PathLike | Target = "ort-cp
     The model is judged by its nodes and integers. What its metadata says is ignored, and it is not run.
     """
     descriptor = targets.load(target)
-    is_file = isinstance(model, str | os.PathLike) and Path(model).suffix.lower() not in _FRAMEWORK_SUFFIXES
-    if not is_file and not isinstance(model, onnx.ModelProto):
+    if not frontends.is_onnx(model):
         raise ModelError("`check` takes a quantized ONNX model, as a path or a ModelProto. Quantize this one first.")
     loaded, _ = frontends.load(model)
     if fault := complaint(loaded):  # the other rules take a valid model for granted

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import numbers
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -96,13 +94,8 @@ def _check(quantized: object, data: object, samples: object, metrics: object) ->
     named = isinstance(metrics, Mapping) and all(isinstance(k, str) and callable(f) for k, f in metrics.items())
     if metrics is not None and not named:
         raise ConfigError('metrics should be functions by name, as in {"worst": lambda a, b: abs(a - b).max()}.')
-    is_path = isinstance(quantized, str | os.PathLike)
-    if not isinstance(quantized, onnx.ModelProto | Result) and not (is_path and not _is_framework_file(quantized)):
+    if not (isinstance(quantized, Result) or frontends.is_onnx(quantized)):
         raise ModelError(f"the quantized model must be ONNX: a path, a ModelProto or a Result. {_SWAPPED}")
-
-
-def _is_framework_file(path: Any) -> bool:
-    return Path(path).suffix.lower() in (".pt2", ".pt", ".pth", ".keras", ".h5", ".hdf5")
 
 
 def _is_quantized(model: Model) -> bool:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import onnx
 from pydantic import Field
 
 from qcompiler import documents
@@ -18,6 +17,7 @@ from qcompiler.data import Dataset, open_data
 from qcompiler.errors import DataError, ModelError, VerificationError
 from qcompiler.extras import require
 from qcompiler.files import Files, PathLike
+from qcompiler.frontends import is_onnx
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Model
 from qcompiler.job.job import Job, Progress
@@ -148,7 +148,8 @@ class _Training:
         program, target, taught = lifted(job), target_of(job.source), None
         job = replace(job, target=target or job.target)
         if teacher is not None:
-            original, other = float_program(teacher, None if _is_onnx(teacher) else source)
+            # An ONNX teacher needs no example input, and so may name its inputs otherwise than the data does.
+            original, other = float_program(teacher, None if is_onnx(teacher) else source)
             files.reads(*other.inputs)
             start_from(program, original)
             taught = QuantizedModule(original).eval().to(self.world.device), serialize.write(original)
@@ -256,8 +257,3 @@ class _Training:
             curves=log.curves,
         )
         return Finetuned(model, report, self.job.inputs)
-
-
-def _is_onnx(model: object) -> bool:
-    """Such a teacher needs no example input, and so may name its inputs otherwise than the data does."""
-    return isinstance(model, onnx.ModelProto) or (isinstance(model, str | Path) and Path(model).suffix == ".onnx")

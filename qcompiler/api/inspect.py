@@ -11,6 +11,7 @@ from qcompiler.data import open_data
 from qcompiler.files import PathLike
 from qcompiler.fitting import runner
 from qcompiler.ir import serialize
+from qcompiler.ir.ops import INTEGER_LAYERS
 from qcompiler.ir.opsets import upgrade
 from qcompiler.ir.plan import Plan
 from qcompiler.ir.program import Program
@@ -29,8 +30,6 @@ from qcompiler.resources.ledger import Formats, Ledger, side_bytes
 from qcompiler.runtime.sizes import sizes
 from qcompiler.targets.matching import choose
 from qcompiler.targets.schema import Target
-
-_INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "com.microsoft.MatMulNBits")
 
 
 def inspect(
@@ -87,7 +86,7 @@ def _inspection(program: Program, prepared: Program, context: Context, quantized
     own = Ledger(program, context.target, sizes(program, context.example))
     if own.uncounted:
         context.log.note(f"The MACs of {listing(own.uncounted)} are left out: their shapes vary inside a subgraph.")
-    if opaque := [node.name for node in program.nodes(*_INTEGER_OPS)]:
+    if opaque := [node.name for node in program.nodes(*INTEGER_LAYERS)]:
         context.log.note(f"Integer ops such as {listing(opaque)} are not counted as layers: only QDQ form is.")
     Place().run(prepared, context)
     placed = reordered(prepared, context, ledger_of(prepared, context))

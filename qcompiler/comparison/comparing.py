@@ -12,7 +12,7 @@ from qcompiler.comparison.layers import Layers
 from qcompiler.comparison.matching import match
 from qcompiler.comparison.outputs import compare_outputs
 from qcompiler.comparison.remedies import Origin
-from qcompiler.comparison.stages import INTEGER_OPS, stages
+from qcompiler.comparison.stages import stages
 from qcompiler.comparison.tally import Metrics
 from qcompiler.comparison.twin import make_twin
 from qcompiler.comparison.weights import Pool
@@ -22,6 +22,7 @@ from qcompiler.fitting import runner
 from qcompiler.ir import serialize
 from qcompiler.ir.layers import LINEAR, slot_seen
 from qcompiler.ir.model import Model
+from qcompiler.ir.ops import INTEGER_LAYERS
 from qcompiler.ir.opsets import upgrade
 from qcompiler.ir.program import Program
 from qcompiler.job.float32 import use_float32
@@ -190,7 +191,7 @@ class _Comparer:
 
     def remark(self, case: Case, file_error: float, located: bool) -> None:
         program, log = case.twin.program, self.log
-        if opaque := [node.name for node in program.nodes(*INTEGER_OPS)]:
+        if opaque := [node.name for node in program.nodes(*INTEGER_LAYERS)]:
             log.note(f"Integer ops such as {listing(opaque)} cannot be switched off: their error counts as inherited.")
         elif not program.plan.slots:
             log.note("The second model has no pairs of Q and DQ nodes, so no error is traced to a quantizer.")

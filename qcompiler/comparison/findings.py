@@ -14,13 +14,14 @@ import numpy as np
 from qcompiler.comparison import remedies
 from qcompiler.comparison.matching import Match
 from qcompiler.comparison.ranges import clipped, real_range
-from qcompiler.comparison.stages import INTEGER_OPS, Stage
+from qcompiler.comparison.stages import Stage
 from qcompiler.comparison.tally import power
 from qcompiler.comparison.twin import Twin
 from qcompiler.data import Dataset
 from qcompiler.fitting.live_values import live_values
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array
+from qcompiler.ir.ops import INTEGER_LAYERS
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program, producer
 from qcompiler.job.job import Job
@@ -78,7 +79,7 @@ def find(case: Case, job: Job, probe: Reference, file_error: float, saturation: 
         for each in kin
     ]
     noises = {each.unit.first.tensor: each.unit.noise for each in found if each.unit.first.role == "weight"}
-    unexplained = case.twin.error > file_error / 4 and not any(program.nodes(*INTEGER_OPS))
+    unexplained = case.twin.error > file_error / 4 and not any(program.nodes(*INTEGER_LAYERS))
     if unexplained and (departure := _departure(case, noises)) is not None:
         causes.append(_Cause(case.twin.error, departure))
     if saturation:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import onnx
 
 from qcompiler.errors import ModelError
-from qcompiler.frontends.naming import UniqueNames, rename_tensors
-from qcompiler.ir.model import Model, graphs
+from qcompiler.ir.model import Model, graphs, rename_tensors
+from qcompiler.ir.program import Names
 from qcompiler.ir.serialize import tensor_type
 from qcompiler.log import listing
 
@@ -28,8 +28,8 @@ def conformed(quantized: Model, source: Model) -> tuple[Model, dict[str, str]]:
     if not renamed:
         return model, renamed
     used = {name for part in graphs(graph) for node in part.node for name in (*node.input, *node.output)}
-    unique = UniqueNames(used | set(renamed.values()))
-    names = {name: unique.claim(name) for name in renamed.values() if name in used} | renamed
+    unique = Names(used | set(renamed.values()), first=1)
+    names = {name: unique.fresh(name) for name in renamed.values() if name in used} | renamed
     rename_tensors(graph, names)
     return Model(model.proto, {names.get(name, name): array for name, array in model.weights.items()}), renamed
 

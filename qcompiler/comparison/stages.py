@@ -10,15 +10,6 @@ from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, k
 from qcompiler.qdq.lift import DEQUANTIZE
 from qcompiler.runtime.padding import channels_first
 
-INTEGER_OPS = (
-    "QLinearConv",
-    "QLinearMatMul",
-    "ConvInteger",
-    "MatMulInteger",
-    "com.microsoft.QGemm",
-    "com.microsoft.MatMulNBits",
-)
-
 
 @dataclass(frozen=True)
 class Stage:
@@ -37,7 +28,7 @@ def stages(program: Program, source: Program) -> list[Stage]:
     ends = {_end(program, node).name for node in program.graph.nodes if _is_layer(node)} | program.outputs
     # Where integer ops stand for layers, they show only where their results turn into floats again.
     ends |= {node.outputs[0].name for node in program.nodes(*DEQUANTIZE) if not is_constant(node.inputs[0])}
-    if any(program.nodes(*INTEGER_OPS)):
+    if any(program.nodes(*ops.INTEGER_LAYERS)):
         ends |= in_source
     found, around_convolutions = [], channels_first(program)
     for tensor in (*program.graph.inputs, *(each for node in program.graph.nodes for each in node.outputs)):

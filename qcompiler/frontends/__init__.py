@@ -48,6 +48,13 @@ def load(source: object, data: Source | None = None) -> tuple[Model, list[Path]]
     return onnx_file.from_proto(proto), [path] if path else []
 
 
+def is_onnx(source: object) -> bool:
+    """Whether `load` would read it as ONNX, with no framework."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).suffix.lower() not in (*_KERAS_SUFFIXES, *_TORCH_SUFFIXES)
+    return isinstance(source, onnx.ModelProto)
+
+
 def input_specs(model: Model) -> list[InputSpec]:
     specs = []
     for info in model.inputs:

@@ -8,14 +8,15 @@ from collections.abc import Collection, Sequence
 import onnx
 import torch
 
-from qcompiler.frontends.naming import graphs, set_scope
+from qcompiler.frontends.naming import set_scope
 from qcompiler.frontends.silence import gist
+from qcompiler.ir.model import graphs
+from qcompiler.ir.serialize import TORCH_SCOPES_KEY
 
 OPSET = 18
 # Ops that ONNX has as one node, or at all, only from opset 20.
 _OPSET_20 = ("aten.gelu", "aten.affine_grid_generator", "aten.grid_sampler")
 _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
-_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
 def capture(
@@ -71,7 +72,7 @@ def _keep_only_scopes(model: onnx.ModelProto, root: str) -> None:
         scope = ""
         for node in graph.node:
             # A node that the folder made has no record, and belongs with the one before it.
-            if record := next((entry.value for entry in node.metadata_props if entry.key == _SCOPES_KEY), None):
+            if record := next((entry.value for entry in node.metadata_props if entry.key == TORCH_SCOPES_KEY), None):
                 *modules, _ = ast.literal_eval(record)
                 scope = below(root, modules[-1]) if modules and modules[-1] != _NO_MODULE else ""
             set_scope(node, scope)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 
-SCOPE_KEY = "qcompiler.scope"
+from qcompiler.ir.model import graphs, rename_tensors
+from qcompiler.ir.program import Names
+from qcompiler.ir.serialize import SCOPE_KEY
 
 # The op that stands for a whole module is the last one of the first group that the module has.
 _MAIN_OPS = (
@@ -17,22 +19,6 @@ _MAIN_OPS = (
     {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "Resize", "Softmax"},
 )
 _INCIDENTAL_OPS = {"Constant", "Transpose", "Identity", "Cast", "CastLike", "Shape", "Equal", "Not"}
-
-
-class UniqueNames:
-    """Hands out each name once, numbering the repeats: `output`, `output_1`, …"""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
-        self._repeats: dict[str, int] = defaultdict(int)
-
-    def claim(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._repeats[wanted] += 1
-            name = f"{wanted}_{self._repeats[wanted]}"
-        self._taken.add(name)
-        return name
 
 
 def scope_of(node: onnx.NodeProto) -> str:
@@ -56,25 +42,6 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
 
 
-def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph and all the graphs inside it."""
-    yield graph
-    for node in graph.node:
-        for subgraph in subgraphs(node):
-            yield from graphs(subgraph)
-
-
-def rename_tensors(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for part in graphs(graph):
-        for node in part.node:
-            node.input[:] = [names.get(name, name) for name in node.input]
-            node.output[:] = [names.get(name, name) for name in node.output]
-        for value in (*part.input, *part.output, *part.value_info):
-            value.name = names.get(value.name, value.name)
-        for weight in part.initializer:
-            weight.name = names.get(weight.name, weight.name)
-
-
 def name_graph(
     graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str], labels: Mapping[str, str] | None = None
 ) -> dict[str, str]:
@@ -83,16 +50,16 @@ def name_graph(
     Each graph output must come from a node of its own. One that would repeat a name is numbered.
     """
     _name_nodes([node for part in graphs(graph) for node in part.node], labels or {})
-    unique = UniqueNames()
+    unique = Names(first=1)
     edges = zip([*graph.input, *graph.output], [*inputs, *outputs], strict=True)
-    names = {value.name: unique.claim(wanted) for value, wanted in edges}
+    names = {value.name: unique.fresh(wanted) for value, wanted in edges}
     for part in graphs(graph):
         inner = [name for node in part.node for name in node.output] if part is not graph else []
         for name in (*inner, *(value.name for value in part.input), *(weight.name for weight in part.initializer)):
             if name and name not in names:
-                names[name] = unique.claim(name)
+                names[name] = unique.fresh(name)
     for node in graph.node:
-        names |= {name: unique.claim(f"{node.name}/output") for name in node.output if name and name not in names}
+        names |= {name: unique.fresh(f"{node.name}/output") for name in node.output if name and name not in names}
     rename_tensors(graph, names)
     return names
 
@@ -103,14 +70,14 @@ def _name_nodes(nodes: Sequence[onnx.NodeProto], labels: Mapping[str, str]) -> N
         node.name = ""
         by_scope[scope_of(node)].append(node)
     containers = {"", *(outer for scope in by_scope for outer in enclosing(scope))}
-    unique = UniqueNames()
+    unique = Names(first=1)
     for scope, members in by_scope.items():
         if scope not in containers:
-            _main_node(members).name = unique.claim(labels.get(scope, scope))
+            _main_node(members).name = unique.fresh(labels.get(scope, scope))
     for node in nodes:
         if not node.name:
             label = labels.get(scope_of(node), scope_of(node))
-            node.name = unique.claim(f"{label}/{node.op_type}" if label else node.op_type)
+            node.name = unique.fresh(f"{label}/{node.op_type}" if label else node.op_type)
 
 
 def _main_node(nodes: Sequence[onnx.NodeProto]) -> onnx.NodeProto:

@@ -25,10 +25,12 @@ from qcompiler.frontends.equivalence import (
     resized,
     sample_count,
 )
-from qcompiler.frontends.naming import UniqueNames, graphs, name_graph, rename_tensors
+from qcompiler.frontends.naming import name_graph
 from qcompiler.frontends.silence import gist
 from qcompiler.frontends.torch_blame import first_wrong_module
 from qcompiler.frontends.torch_module import ROOT, Arguments, Flat, bind, borrowed, to_array, to_tensors, unwrapped
+from qcompiler.ir.model import graphs, rename_tensors
+from qcompiler.ir.program import Names
 
 # A model, and why its batch size is fixed, if it is.
 Converted = tuple[onnx.ModelProto, str | None]
@@ -138,7 +140,7 @@ def _name_weights(graph: onnx.GraphProto, module: torch.nn.Module) -> None:
         *dict(module.named_buffers(remove_duplicate=False)),
     }
     nodes = [node for part in graphs(graph) for node in part.node]
-    unique = UniqueNames([*(value.name for value in graph.input), *(name for node in nodes for name in node.output)])
+    unique = Names([*(value.name for value in graph.input), *(name for node in nodes for name in node.output)], first=1)
     roles = {
         name: f"{node.name}/{'weight' if index == 1 and node.op_type in _WEIGHTED_OPS else 'constant'}"
         for node in reversed(nodes)
@@ -147,7 +149,7 @@ def _name_weights(graph: onnx.GraphProto, module: torch.nn.Module) -> None:
     names = {}
     for weight in graph.initializer:
         path = dynamo.below(ROOT, weight.name)
-        names[weight.name] = unique.claim(path if path in paths else roles.get(weight.name, path))
+        names[weight.name] = unique.fresh(path if path in paths else roles.get(weight.name, path))
     rename_tensors(graph, names)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from qcompiler.errors import ModelError
 from qcompiler.interpreter.ops.dtypes import DTYPES, INTEGER_RANGES, as_tensor
 from qcompiler.interpreter.ops.registry import Op, find_op, standard_domain
+from qcompiler.ir.serialize import CONSTANT_TYPES, densified
 
 MIN_OPSET = 13
 
@@ -25,7 +26,6 @@ _KEEPS_TYPE = frozenset(
 )
 # ONNX Runtime's tools write these in their own domain where the model's opset lacks them or their types.
 _SAME_AS_STANDARD = {("com.microsoft", op_type) for op_type in ("DequantizeLinear", "Gelu", "QuantizeLinear")}
-_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,23 +177,17 @@ class Reader:
 
     def _constant_node(self, attribute: AttributeProto, name: str) -> None:
         value = onnx.helper.get_attribute_value(attribute)
-        if attribute.name in _CONSTANT_TYPES:
-            self._constant(name, numpy_helper.from_array(np.array(value, _CONSTANT_TYPES[attribute.name])))
+        if attribute.name in CONSTANT_TYPES:
+            self._constant(name, numpy_helper.from_array(np.array(value, CONSTANT_TYPES[attribute.name])))
         elif attribute.name in ("value", "sparse_value"):
             self._constant(name, value)
         else:
             self._is_supported(TensorProto.STRING, name)
 
     def _constant(self, name: str, proto: TensorProto | onnx.SparseTensorProto) -> None:
-        values = proto if isinstance(proto, TensorProto) else proto.values
-        tensor = self._tensor(values, name)
-        if tensor is None:
-            return
-        if not isinstance(proto, TensorProto):
-            dense, indices = tensor.new_zeros(list(proto.dims)), as_tensor(numpy_helper.to_array(proto.indices))
-            (dense.view(-1) if indices.ndim == 1 else dense)[indices.view(len(indices), -1).unbind(1)] = tensor
-            tensor = dense
-        self.constants[name], self._types[name] = tensor, values.data_type
+        stored = proto if isinstance(proto, TensorProto) else numpy_helper.from_array(densified(proto))
+        if (tensor := self._tensor(stored, name)) is not None:
+            self.constants[name], self._types[name] = tensor, stored.data_type
 
     def _tensor(self, proto: TensorProto, place: str) -> Tensor | None:
         if proto.data_location == TensorProto.EXTERNAL:

@@ -40,6 +40,7 @@ class Request:
     """One estimate: the diagonal, summed within the tensor or within each channel along `axis`, or left by element.
 
     So independent errors of mean square e[c] in the channels add `estimate @ e` to the outputs' noise over signal.
+    By element, an activation's first axis is taken to count samples, and is left out.
     With "value", the sums are within the `value_bins` of the tensor's own values: a histogram weighted by the Hessian.
     """
 
@@ -99,20 +100,16 @@ class Hessians:
         self._known: dict[Request, Array] = {}
         self._known_gains: dict[End, float] = {}
 
-    def per_tensor(self, tensors: Iterable[str], per_sample: bool = False) -> dict[str, Array]:
-        return self.estimate({name: Request(name, per_sample=per_sample) for name in tensors})
+    def per_tensor(self, tensors: Iterable[str]) -> dict[str, Array]:
+        return self.estimate({name: Request(name) for name in tensors})
 
-    def per_channel(self, axes: Mapping[str, int], per_sample: bool = False) -> dict[str, Array]:
-        return self.estimate({name: Request(name, "channel", axis, per_sample) for name, axis in axes.items()})
-
-    def per_element(self, tensors: Iterable[str], per_sample: bool = False) -> dict[str, Array]:
-        """An activation's first axis is taken to count samples, and is left out."""
-        return self.estimate({name: Request(name, "element", per_sample=per_sample) for name in tensors})
+    def per_channel(self, axes: Mapping[str, int]) -> dict[str, Array]:
+        return self.estimate({name: Request(name, "channel", axis) for name, axis in axes.items()})
 
     def estimate(self, requests: Mapping[Key, Request]) -> dict[Key, Array]:
         """Any mix of requests, which share their backward passes. The arrays are read-only."""
         if missing := [request for request in dict.fromkeys(requests.values()) if request not in self._known]:
-            self._known |= self._measure(missing)
+            self._known |= self._sums(missing, 0, 1).estimates()
         return {key: self._known[request] for key, request in requests.items()}
 
     def share(self, requests: Sequence[Request], rank: int, ranks: int) -> Share | None:
@@ -120,9 +117,6 @@ class Hessians:
         if sum(1 for _ in self.data.batches(self.batch_size)) <= rank:
             return None
         return self._sums(list(requests), rank, ranks)
-
-    def _measure(self, requests: list[Request]) -> dict[Request, Array]:
-        return self._sums(requests, 0, 1).estimates()
 
     def _sums(self, requests: list[Request], rank: int, ranks: int) -> Share:
         sums = [_Sum(request, request.tensor in self._module.constant_names) for request in requests]

@@ -16,6 +16,7 @@ from qcompiler.interpreter.graph import Graph, Node, Reader
 from qcompiler.interpreter.ops.dtypes import as_tensor
 from qcompiler.interpreter.plan import Plan, Step, plan
 from qcompiler.interpreter.roles import HOST_INPUTS, host_constants, trainable_constants
+from qcompiler.ir.program import Names
 
 Hook = Callable[[Tensor], Tensor]
 
@@ -252,16 +253,8 @@ class _FunctionHook(nn.Module):
 
 
 def _keys(names: Iterable[str], reserved: Iterable[str]) -> dict[str, str]:
-    keys, taken = {}, set(reserved)
-    for name in dict.fromkeys(names):
-        stem = re.sub(r"\W+", "_", name).strip("_") or "tensor"
-        key, count = stem, 1
-        while key in taken:
-            count += 1
-            key = f"{stem}_{count}"
-        keys[name] = key
-        taken.add(key)
-    return keys
+    unique = Names(reserved)
+    return {name: unique.fresh(re.sub(r"\W+", "_", name).strip("_") or "tensor") for name in dict.fromkeys(names)}
 
 
 def _fed(name: str, value: Any) -> Any:

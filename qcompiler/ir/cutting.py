@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from qcompiler.ir import ops, serialize
 from qcompiler.ir.model import Model
 from qcompiler.ir.opsets import upgrade
-from qcompiler.ir.program import Node, Program, Tensor, kind, subgraphs, walk
+from qcompiler.ir.program import Program, Tensor, kind, subgraphs, within
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def cut(whole: Program, blocked: Collection[str]) -> Cut:
     needed: dict[str, Tensor] = {}
     ahead = []  # what depends on no input is in neither set, and goes to each half that reads it
     for node in program.graph.nodes:
-        members = [node, *(inner for graph in subgraphs(node) for inner in walk(graph))]
+        members = within(node)
         reads = {tensor.name: tensor for member in members for tensor in member.inputs if tensor.name}
         if any(member.name in blocked for member in members) or not late.isdisjoint(reads):
             late.update(tensor.name for tensor in node.outputs)
@@ -65,7 +65,8 @@ def join(front: Model, back: Model) -> Model:
     for node in rest.nodes():
         node.name = program.node_names.fresh(node.name)
     for node in rest.graph.nodes:
-        _adopt(program, node)
+        node.owner = program.graph
+    program.graph.nodes += rest.graph.nodes
     program.graph.outputs = [own[t.name] if t.name in given else t for t in rest.graph.outputs]
     program.outputs = set(results) | rest.outputs
     imported = {entry.domain for entry in program.header.opset_import}
@@ -77,8 +78,3 @@ def join(front: Model, back: Model) -> Model:
 def _all_tensors(program: Program) -> list[Tensor]:
     inner = [tensor for node in program.nodes() for graph in subgraphs(node) for tensor in graph.inputs]
     return [*inner, *(tensor for node in program.nodes() for tensor in node.outputs)]
-
-
-def _adopt(program: Program, node: Node) -> None:
-    node.owner = program.graph
-    program.graph.nodes.append(node)

@@ -7,7 +7,7 @@ and building a session cost what the graph costs, whatever the model's size.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -104,6 +104,17 @@ def graphs(graph: onnx.GraphProto, depth: int = 0) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield from graphs(inner, depth + 1)
+
+
+def rename_tensors(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for part in graphs(graph):
+        for node in part.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+        for value in (*part.input, *part.output, *part.value_info):
+            value.name = names.get(value.name, value.name)
+        for weight in part.initializer:
+            weight.name = names.get(weight.name, weight.name)
 
 
 def _placeholder(name: str, values: Array) -> TensorProto:

@@ -60,6 +60,9 @@ RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 )
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+INTEGER_LAYERS = (
+    "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "com.microsoft.QGemm", "com.microsoft.MatMulNBits",
+)  # fmt: skip
 # Activations that dip a little under zero.
 DIPPING = ("Swish", "HardSwish", "Gelu", "Mish", "Elu", "Celu", "Selu", "PRelu", "LeakyRelu")
 # The inputs that say how large an op's output is.

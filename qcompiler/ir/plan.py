@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -122,17 +123,5 @@ class Plan:
         return any(self.choices[name].activation_range for name in nodes if name in self.choices)
 
     def copy(self) -> Plan:
-        slots = {name: replace(slot) for name, slot in self.slots.items()}
-        return Plan(
-            slots,
-            list(self.groups),
-            dict(self.choices),
-            dict(self.repairs),
-            dict(self.corrections),
-            dict(self.adopted),
-            set(self.fenced),
-            set(self.normalized),
-            dict(self.selected),
-            self.schedule,
-            self.finished,
-        )
+        plan = Plan(**{key: copy.copy(item) for key, item in vars(self).items()})
+        return replace(plan, slots={name: replace(slot) for name, slot in self.slots.items()})

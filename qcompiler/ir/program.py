@@ -6,7 +6,7 @@ graph, and their arrays are replaced, never written to. An edit may leave dead o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -37,17 +37,17 @@ def make_node(
 
 
 class Names:
-    """Hands out names that are not yet taken."""
+    """Hands out names that are not yet taken. Repeats are numbered from `first`: `output`, `output_2`, …"""
 
-    def __init__(self) -> None:
-        self.taken: set[str] = {""}
-        self._next: dict[str, int] = {}
+    def __init__(self, taken: Iterable[str] = (), first: int = 2) -> None:
+        self.taken, self._first = {"", *taken}, first
+        self._last: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:
         name = wanted
         while name in self.taken:
-            self._next[wanted] = self._next.get(wanted, 1) + 1
-            name = f"{wanted}_{self._next[wanted]}"
+            self._last[wanted] = self._last.get(wanted, self._first - 1) + 1
+            name = f"{wanted}_{self._last[wanted]}"
         self.taken.add(name)
         return name
 
@@ -152,7 +152,7 @@ class Program:
         return True
 
     def remove(self, node: Node) -> None:
-        for inner in [node, *(n for graph in subgraphs(node) for n in walk(graph))]:
+        for inner in within(node):
             inner.inputs.clear()
             inner.outputs.clear()
 
@@ -212,6 +212,11 @@ def walk(graph: Graph) -> Iterator[Node]:
         yield node
         for inner in subgraphs(node):
             yield from walk(inner)
+
+
+def within(node: Node) -> list[Node]:
+    """The node, and all those in its subgraphs."""
+    return [node, *(inner for graph in subgraphs(node) for inner in walk(graph))]
 
 
 def subgraphs(node: Node) -> list[Graph]:

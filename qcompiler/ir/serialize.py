@@ -24,9 +24,9 @@ from qcompiler.ir.plan import Plan
 from qcompiler.ir.program import Graph, Node, Program, Tensor, is_constant, kind, make_node, producer, subgraphs
 
 SCOPE_KEY = "qcompiler.scope"
-_TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 _PLAIN_ATTRIBUTES = {AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.INTS, AttributeProto.FLOATS}
-_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _SUB_BYTE_IR = {TensorProto.INT4: 10, TensorProto.UINT4: 10, TensorProto.INT2: 13, TensorProto.UINT2: 13}
 
 Scope = MutableMapping[str, Tensor]
@@ -68,7 +68,7 @@ class _Reader:
             values = numpy_helper.to_array(tensor) if held is None else held
             scope[tensor.name] = gs.Constant(self.unique(tensor.name), values)
         for sparse in proto.sparse_initializer:
-            scope[sparse.values.name] = gs.Constant(self.unique(sparse.values.name), _dense(sparse))
+            scope[sparse.values.name] = gs.Constant(self.unique(sparse.values.name), densified(sparse))
         for info in proto.input:
             if info.name not in scope.maps[0]:
                 scope[info.name] = gs.Variable(self.unique(info.name))
@@ -171,14 +171,14 @@ def _constant_value(node: onnx.NodeProto) -> Array | None:
     if node.op_type != "Constant" or node.domain not in ("", "ai.onnx") or len(node.attribute) != 1:
         return None
     attribute = node.attribute[0]
-    if attribute.name in _CONSTANT_TYPES:
-        return np.array(helper.get_attribute_value(attribute), _CONSTANT_TYPES[attribute.name])
+    if attribute.name in CONSTANT_TYPES:
+        return np.array(helper.get_attribute_value(attribute), CONSTANT_TYPES[attribute.name])
     if attribute.name == "sparse_value":
-        return _dense(attribute.sparse_tensor)
+        return densified(attribute.sparse_tensor)
     return numpy_helper.to_array(attribute.t) if attribute.name == "value" else None
 
 
-def _dense(sparse: onnx.SparseTensorProto) -> Array:
+def densified(sparse: onnx.SparseTensorProto) -> Array:
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
@@ -191,7 +191,7 @@ def _scope_of(node: onnx.NodeProto) -> str:
     if SCOPE_KEY in metadata:
         return str(metadata[SCOPE_KEY])
     with contextlib.suppress(KeyError, IndexError, ValueError, SyntaxError, TypeError):
-        return str(ast.literal_eval(metadata[_TORCH_SCOPES_KEY])[-2])
+        return str(ast.literal_eval(metadata[TORCH_SCOPES_KEY])[-2])
     # TorchScript names nodes like /layer1/layer1.0/conv1/Conv, where an item of a container repeats its parent.
     parts = node.name.strip("/").split("/")[:-1]
     kept = [part for part, inner in zip(parts, [*parts[1:], ""], strict=False) if not inner.startswith(f"{part}.")]
@@ -249,9 +249,7 @@ def _write_graph(program: Program, graph: Graph, proto: onnx.GraphProto) -> None
 def _value_info(program: Program, tensor: Tensor) -> onnx.ValueInfoProto:
     if tensor.name in program.declared:
         return program.declared[tensor.name]
-    if tensor.dtype is None:
-        return onnx.ValueInfoProto(name=tensor.name)
-    return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype)), None)
+    return with_rank(gs.Variable(tensor.name, tensor.dtype))
 
 
 def with_rank(tensor: Tensor) -> onnx.ValueInfoProto:

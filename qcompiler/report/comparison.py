@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field
 
 from qcompiler.report.records import Paged, Record
 from qcompiler.report.run import Run
-from qcompiler.report.tables import labelled, size, table
+from qcompiler.report.tables import filled_table, labelled, size
 
 _LABELS = 10  # their width
 _MOST_LAYERS = 12  # in the text
@@ -168,12 +168,6 @@ def _cell(number: float | None, style: str = ".1f") -> str:
     return "" if number is None else "-" if style == ".1f" and number >= 150 else format(number, style)
 
 
-def _filled(heads: list[str], rows: list[list[str]], left: int) -> str:
-    kept = [index for index in range(len(heads)) if any(row[index] for row in rows)]
-    cells = [[row[index] for index in kept] for row in rows]
-    return table([heads[index] for index in kept], cells, sum(index < left for index in kept)) if rows else ""
-
-
 def _outputs(found: Comparison) -> str:
     custom = list(dict.fromkeys(key for each in found.outputs if each.similarity for key in each.similarity.custom))
     rows = []
@@ -187,7 +181,7 @@ def _outputs(found: Comparison) -> str:
             row += [_cell(figures.get("custom", {}).get(key), ".4g") for key in custom]
             rows.append([*row, _cell(output.agreement)])
     heads = ["Output", "Data", "SQNR dB", "Worst channels", "Cosine", "MSE", "MAE", "KL", *custom, "Agreement"]
-    return _filled(heads, rows, 2)
+    return filled_table(heads, rows, 2)
 
 
 def _layers(found: Comparison) -> str:
@@ -203,7 +197,7 @@ def _layers(found: Comparison) -> str:
         rows.append([*row, _clipped(layer), *((_cell(twin.similarity.sqnr_db), _clipped(twin)) if twin else ("", ""))])
     heads = ["Layer", "Scope", "Op", "W", "A", "SQNR dB", "Own", "Inherited", "Clipped", "Validation dB", "Clipped"]
     rest = f"\nThe {len(shown)} of {len(found.layers)} layers that add the most error; --json and --report have all."
-    return _filled(heads, rows, 3) + (rest if len(shown) < len(found.layers) else "")
+    return filled_table(heads, rows, 3) + (rest if len(shown) < len(found.layers) else "")
 
 
 def _clipped(layer: LayerComparison) -> str:

@@ -8,7 +8,7 @@ from qcompiler.errors import printable
 from qcompiler.ir.plan import Bits
 from qcompiler.report.records import Paged, Record
 from qcompiler.report.run import Run
-from qcompiler.report.tables import count, size, table
+from qcompiler.report.tables import count, filled_table, size
 from qcompiler.resources.ledger import Usage
 
 _HEADS = ["Budget", "Mean bits", "Weights", "Activations", "BOPS", "File", "SQNR dB", "Agreement", "Score", "Model"]
@@ -40,10 +40,8 @@ class Sweep(Paged):
     run: Run | None = None
 
     def __str__(self) -> str:
-        rows = [_cells(point) for point in self.points]
-        filled = [index for index in range(len(_HEADS)) if any(row[index] for row in rows)]
         lines = [
-            table([_HEADS[index] for index in filled], [[row[index] for index in filled] for row in rows]),
+            filled_table(_HEADS, [_cells(point) for point in self.points]),
             "",
             f"For target '{self.target}', against the float model ({size(self.float_size_bytes)}) on {self.samples} "
             "calibration samples.",

@@ -4,26 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pydantic import BaseModel, ConfigDict
-
 from qcompiler.ir.plan import Timeline
+from qcompiler.report.records import Record
 from qcompiler.report.tables import count, size, table
 from qcompiler.resources.ledger import LayerUsage, Usage
 
 
-class Reach(BaseModel):
+class Reach(Record):
     """One end of what the target can make of a model."""
-
-    model_config = ConfigDict(frozen=True)
 
     total: Usage
     layers: tuple[LayerUsage, ...]
 
 
-class Inspection(BaseModel):
+class Inspection(Record):
     """What a model takes in one run, as it is and as its target could have it."""
-
-    model_config = ConfigDict(frozen=True)
 
     format_version: int = 1
     target: str

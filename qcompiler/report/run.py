@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import JsonValue
+
+from qcompiler.report.records import Record
 
 CONFIG_FILE = "settings.toml"
 
 
-class Run(BaseModel):
+class Run(Record):
     """Paths are as they were given. What was given as a Python object has a word in capitals in its place."""
-
-    model_config = ConfigDict(frozen=True)
 
     command: tuple[str, ...]  # the words of a command line; where it names `settings.toml`, that holds `settings`
     model: str | None

@@ -15,6 +15,13 @@ def table(heads: list[str], rows: list[list[str]], left: int = 1) -> str:
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
+def filled_table(heads: list[str], rows: list[list[str]], left: int = 1) -> str:
+    """A `table` without its empty columns."""
+    kept = [index for index in range(len(heads)) if any(row[index] for row in rows)]
+    cells = [[row[index] for index in kept] for row in rows]
+    return table([heads[index] for index in kept], cells, sum(index < left for index in kept)) if rows else ""
+
+
 def count(number: int) -> str:
     """As a budget takes it: 1.81G."""
     return f"{number / 1e12:.3g}T" if 1e12 <= number < 999e12 else size(number).replace(" ", "").removesuffix("B")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from qcompiler.budget import Amount, Budget
-from qcompiler.resources.ledger import Formats, Ledger, Usage
+from qcompiler.resources.ledger import Ledger, Usage
 
 _FIGURES = {"weights": "weight_bytes", "activations": "activation_bytes", "total": "total_bytes", "bops": "bops"}
 
@@ -42,8 +42,3 @@ def _limit(key: str, asked: str, amount: Amount, whole: Usage) -> Limit:
     share = amount.value / 100 if amount.unit == "percent" else (amount.value / 8) ** (2 if key == "bops" else 1)
     value: Fraction = amount.value if amount.unit == "absolute" else share * getattr(whole, _FIGURES[key])
     return Limit(key, asked, "BOPS" if key == "bops" else "bytes", math.floor(value))
-
-
-def exceeded(limits: list[Limit], ledger: Ledger, formats: Formats | None = None) -> list[Limit]:
-    usage = ledger.count(formats)
-    return [limit for limit in limits if limit.of(usage) > limit.limit]

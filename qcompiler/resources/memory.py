@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from qcompiler.ir import ops
 from qcompiler.ir.plan import Slot
-from qcompiler.ir.program import Node, Program, Tensor, is_constant, kind, producer, subgraphs, walk
+from qcompiler.ir.program import Node, Program, Tensor, kind, producer, within
 
 # What decides a tensor's bits: the name of a quantizer (a tie, or a slot that has none), or else their number.
 Width = str | int
@@ -100,7 +100,9 @@ def flow_of(program: Program, sizes: Mapping[str, Size]) -> Flow:
         place(tensor)
     steps: list[Step] = []
     for nodes in _fused(program):
-        read = [tensor.name for node in nodes for tensor in _reads(node) if tensor.name in homes]
+        read = [
+            tensor.name for node in nodes for reader in within(node) for tensor in reader.inputs if tensor.name in homes
+        ]
         made = [t for node in nodes for t in node.outputs if t.name and _leaves(program, t, nodes)]
         after = frozenset(makers[name] for name in read if name in makers)
         makes = tuple(buffer for tensor in made for buffer in place(tensor))
@@ -125,11 +127,6 @@ def _fused(program: Program) -> list[list[Node]]:
 def _leaves(program: Program, tensor: Tensor, step: list[Node]) -> bool:
     outside = any(all(reader is not node for node in step) for reader in tensor.outputs)
     return outside or program.is_output(tensor)
-
-
-def _reads(node: Node) -> Iterator[Tensor]:
-    for reader in (node, *(inner for graph in subgraphs(node) for inner in walk(graph))):
-        yield from (tensor for tensor in reader.inputs if tensor.name and not is_constant(tensor))
 
 
 def _width(program: Program, tensor: Tensor, widths: Mapping[str, Width], bits: int) -> Width:

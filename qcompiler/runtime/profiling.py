@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from qcompiler.ir.model import Array, Model, graphs
+from qcompiler.ir.model import Array, Model, graphs, rename_tensors
 from qcompiler.runtime.session import Session
 
 _RUNS = 12
@@ -23,16 +23,12 @@ def node_times_ms(model: Model, feeds: Mapping[str, Array], owners: Mapping[str,
     """
     tagged, names = model.copy(), list(dict.fromkeys(owners.values()))
     numbers = {name: number for number, name in enumerate(names)}
-    every = list(graphs(tagged.proto.graph))
-    nodes, renamed = [node for graph in every for node in graph.node], {}
+    nodes, renamed = [node for graph in graphs(tagged.proto.graph) for node in graph.node], {}
     for index, node in enumerate(nodes):
         tag = f"<{numbers[owners[node.name]]}>" if node.name in owners else ""
         node.name = f"{tag}n{index}"
         renamed.update({name: f"{tag}t{index}#{i}" for i, name in enumerate(node.output) if name})
-    for tensors in (tensors for node in nodes for tensors in (node.input, node.output)):
-        tensors[:] = [renamed.get(name, name) for name in tensors]
-    for info in (info for graph in every for info in (*graph.output, *graph.value_info)):
-        info.name = renamed.get(info.name, info.name)
+    rename_tensors(tagged.proto.graph, renamed)
     with tempfile.TemporaryDirectory(prefix="qcompiler-") as folder:
         session = Session(tagged, profile_to=Path(folder) / "profile")
         for _ in range(_RUNS):

@@ -32,7 +32,18 @@ def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Gri
 
 def round_through(x: Tensor) -> Tensor:
     """Exactly `x.round()`, with the gradient of `x`."""
-    return x.detach().round() + (x - x.detach())
+    rounded: Tensor = _RoundThrough.apply(x)  # type: ignore[no-untyped-call]
+    return rounded
+
+
+class _RoundThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.round()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
 
 
 class _FakeQuantize(torch.autograd.Function):

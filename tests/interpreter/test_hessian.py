@@ -71,7 +71,7 @@ def test_stops_at_the_tolerance_or_at_the_bound():
     counts = []
     for tolerance, most in [(0.5, 64), (0.08, 64), (0, 5), (0, 1)]:
         hessians = service(proto, samples(proto, 8), tolerance=tolerance, max_iterations=most)
-        hessians.per_element(["h"])
+        hessians.estimate({"h": Request("h", "element")})
         counts.append(hessians.iterations)
     assert counts[0] == 2 < counts[1] < 64 and counts[2:] == [5, 1]
 
@@ -90,7 +90,8 @@ def test_looks_through_a_final_op_that_hides_the_logits(op, output):
     plain = model(MLP, **WEIGHTS)
     hidden = model(MLP.replace("float[N,3] y", f"{output} z").replace("}", f"z = {op}(y) }}"), **WEIGHTS)
     want, got = (
-        service(each, samples(plain, 8), max_iterations=4).per_element(["w1"])["w1"] for each in (plain, hidden)
+        service(each, samples(plain, 8), max_iterations=4).estimate({0: Request("w1", "element")})[0]
+        for each in (plain, hidden)
     )
     np.testing.assert_allclose(got, want, rtol=1e-5)
 

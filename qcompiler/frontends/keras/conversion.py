@@ -149,7 +149,7 @@ def _batch_from_build(model: Any) -> Feeds:
 def _trace(source: _Source, tracer: Tracer) -> tuple[onnx.ModelProto, dict[str, str]]:
     """The ONNX model, and the names that it has for the traced tensors."""
     g = tracer.graph
-    inputs = [_value_info(g.names.claim("#"), spec.dtype, _input_dims(spec)) for spec in source.specs]
+    inputs = [_value_info(g.names.fresh("#"), spec.dtype, _input_dims(spec)) for spec in source.specs]
     traced = [_entered(g, value.name, spec, source.model) for value, spec in zip(inputs, source.specs, strict=True)]
     with tracer.tracing():
         results = source.call(traced)

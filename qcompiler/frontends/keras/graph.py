@@ -16,7 +16,9 @@ import numpy as np
 import onnx
 
 from qcompiler.data.spec import Array
-from qcompiler.frontends.naming import UniqueNames, graphs, set_scope, subgraphs
+from qcompiler.frontends.naming import set_scope, subgraphs
+from qcompiler.ir.model import graphs
+from qcompiler.ir.program import Names
 
 Order = tuple[int, ...]
 Shape = tuple[int | None, ...]
@@ -87,7 +89,7 @@ class Graph:
     def __init__(self) -> None:
         self.scope = ""
         self.opset = 18
-        self.names = UniqueNames()
+        self.names = Names(first=1)
         self._nodes: list[onnx.NodeProto] = []
         self._weights: dict[str, Array] = {}
         self._weight_names: dict[tuple[Any, ...], str] = {}
@@ -97,7 +99,7 @@ class Graph:
         return self.add_many(op, 1, *inputs, **attributes)[0]
 
     def add_many(self, op: str, outputs: int, *inputs: str, **attributes: Any) -> list[str]:
-        names = [self.names.claim("#") for _ in range(outputs)]
+        names = [self.names.fresh("#") for _ in range(outputs)]
         self.append(onnx.helper.make_node(op, inputs, names, **attributes))
         return names
 
@@ -110,7 +112,7 @@ class Graph:
         """A weight. A layer that is called twice stores it once."""
         key = (self.scope, role, array.shape, array.dtype, hashlib.blake2b(array.tobytes()).digest())
         if key not in self._weight_names:
-            self._weight_names[key] = self.names.claim(f"{self.scope}/{role}" if self.scope else role)
+            self._weight_names[key] = self.names.fresh(f"{self.scope}/{role}" if self.scope else role)
             self._weights[self._weight_names[key]] = array
         return self._weight_names[key]
 

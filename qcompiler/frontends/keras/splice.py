@@ -18,7 +18,7 @@ from qcompiler.frontends.keras.elementwise import broadcast
 from qcompiler.frontends.keras.graph import Graph, Shape, Traced, onnx_type, reads
 from qcompiler.frontends.keras.interception import intercepted, mask_of, wrapped_backend
 from qcompiler.frontends.keras.rules import builtin_class
-from qcompiler.frontends.naming import graphs, rename_tensors
+from qcompiler.ir.model import graphs, rename_tensors
 
 Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -164,7 +164,7 @@ class _Splicer:
 
     def __init__(self, g: Graph, graph: onnx.GraphProto, inputs: Sequence[Traced]) -> None:
         self._g = g
-        prefix = g.names.claim("#")
+        prefix = g.names.fresh("#")
         names = {name for part in graphs(graph) for node in part.node for name in (*node.input, *node.output) if name}
         rename_tensors(graph, {name: f"{prefix}/{name}" for name in names})
         self._types = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}

@@ -41,7 +41,7 @@ class Run:
 def cut(program: Program, ends: Sequence[str]) -> list[Block]:
     """Each cut is just before a layer, where the fewest tensors are live: so a residual block stays whole."""
     nodes = _needed(program, ends)
-    reads = [{t.name for inner in _within(node) for t in inner.inputs} for node in nodes]
+    reads = [{t.name for inner in ir.within(node) for t in inner.inputs} for node in nodes]
     born = {t.name: -1 for t in program.graph.inputs} | {t.name: i for i, n in enumerate(nodes) for t in n.outputs}
     dies = {name: index for index, names in enumerate(reads) for name in names} | dict.fromkeys(ends, len(nodes))
     born.pop("", None)
@@ -50,14 +50,14 @@ def cut(program: Program, ends: Sequence[str]) -> list[Block]:
     def live(index: int) -> tuple[str, ...]:
         return tuple(name for name, made in born.items() if made < index <= dies.get(name, -1))
 
-    starts = [index for index, node in enumerate(nodes) if any(map(weight_indices, _within(node)))]
+    starts = [index for index, node in enumerate(nodes) if any(map(weight_indices, ir.within(node)))]
     edges, at = [0], 0
     while choices := range(at + _FEWEST_LAYERS, min(at + _MOST_LAYERS, len(starts) - 1) + 1):
         at = min(choices, key=lambda each: len(reached.intersection(live(starts[each]))))
         edges.append(starts[at])
     blocks = []
     for first, last in itertools.pairwise([*edges, len(nodes)]):
-        made = {t.name for node in nodes[first:last] for inner in _within(node) for t in inner.outputs}
+        made = {t.name for node in nodes[first:last] for inner in ir.within(node) for t in inner.outputs}
         compared = tuple(name for name in live(last) if name in made and name in reached)
         blocks.append(Block(live(first), live(last), compared, frozenset(made.union(*reads[first:last]))))
     return blocks
@@ -67,14 +67,10 @@ def reached_by_weights(program: Program) -> set[str]:
     """The float tensors of the main graph that are computed from the output of a weighted op."""
     found: set[str] = set()
     for node in program.graph.nodes:
-        inner = _within(node)
+        inner = ir.within(node)
         if any(map(weight_indices, inner)) or any(t.name in found for each in inner for t in each.inputs):
             found.update(t.name for t in node.outputs if ir.is_float(t))
     return found
-
-
-def _within(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for graph in ir.subgraphs(node) for inner in ir.walk(graph))]
 
 
 def _needed(program: Program, ends: Sequence[str]) -> list[ir.Node]:
@@ -82,7 +78,7 @@ def _needed(program: Program, ends: Sequence[str]) -> list[ir.Node]:
     for node in reversed(program.graph.nodes):
         if any(output.name in wanted for output in node.outputs):
             nodes.append(node)
-            wanted.update(t.name for inner in _within(node) for t in inner.inputs if t.name)
+            wanted.update(t.name for inner in ir.within(node) for t in inner.inputs if t.name)
     return nodes[::-1]
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from qcompiler.ir.model import Array
 from qcompiler.training.quantizers import LearnedStep, Start
+from qcompiler.training.rounding import round_through
 
 _STRONGEST_PULL = 0.6  # of the step size: more than a noisy gradient has to hold a level away from its integer
 
@@ -35,9 +36,7 @@ class LearnedIntegers(LearnedStep):
         self._limits: tuple[Tensor, Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        levels: Tensor = self.levels
-        if not (self.soft and self.training):
-            levels = _RoundThrough.apply(levels)  # type: ignore[no-untyped-call]
+        levels = self.levels if self.soft and self.training else round_through(self.levels)
         return (levels * self.spread(self.scale(), x)).to(x.dtype)
 
     def integers(self) -> Array:
@@ -53,18 +52,6 @@ class LearnedIntegers(LearnedStep):
             lowest, highest = (end.clamp_(grid.low, grid.high).sub_(offset) for end in ends)
             self._limits = lowest, highest
         self.levels.clamp_(*self._limits)
-
-
-class _RoundThrough(torch.autograd.Function):
-    """One pass over the weights, where `round_through` takes three."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.round()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return gradients[0]
 
 
 class Regularizer(torch.optim.Optimizer):
