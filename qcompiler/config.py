@@ -19,7 +19,7 @@ from qcompiler import documents
 from qcompiler.budget import ROLES, Budget, Sensitivity, Shapes
 from qcompiler.data import Preprocess
 from qcompiler.documents import Document, Many, Word, word
-from qcompiler.errors import ConfigError, brief, suggestion
+from qcompiler.errors import ConfigError, suggestion, users_code
 from qcompiler.files import PathLike
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Bits, Choice, Search
@@ -99,13 +99,9 @@ class _UserCost:
     function: Callable[..., Any]
 
     def __call__(self, *arrays: Array) -> float:
-        try:
+        advice = "It must take (values, quantized, counts) and return one number."
+        with users_code("the range search function failed", advice):
             cost = float(self.function(*(np.broadcast_to(array, array.shape) for array in arrays)))
-        except Exception as error:  # the user's code
-            raise ConfigError(
-                f"the range search function failed with {type(error).__name__}: {brief(error)}. "
-                "It must take (values, quantized, counts) and return one number."
-            ) from error
         return math.inf if math.isnan(cost) else cost
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class QCompilerError(Exception):
@@ -36,6 +37,15 @@ class VerificationError(QCompilerError):
 
 class RequirementError(QCompilerError):
     """A budget or a quality floor cannot be met. The message gives the best figure reached."""
+
+
+@contextlib.contextmanager
+def users_code(failure: str, advice: str = "") -> Iterator[None]:
+    """Whatever a function of the user's raises within this is a fault in the options."""
+    try:
+        yield
+    except Exception as error:
+        raise ConfigError(f"{failure} with {type(error).__name__}: {brief(error)}. {advice}".rstrip()) from error
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

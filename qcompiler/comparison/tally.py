@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from qcompiler.errors import ConfigError, brief
+from qcompiler.errors import users_code
 from qcompiler.ir.model import Array
 from qcompiler.measure.quality import decibels
 from qcompiler.report.comparison import Similarity
@@ -69,15 +69,10 @@ class Tally:
 
     def apply_metrics(self, name: str, want: Array, got: Array) -> None:
         self.runs += 1
+        advice = "It must take (float values, quantized values) and return one number."
         for key, metric in self.metrics.items():
-            try:
-                figure = float(metric(np.broadcast_to(want, want.shape), np.broadcast_to(got, got.shape)))
-            except Exception as error:  # the user's code
-                raise ConfigError(
-                    f"the metric '{key}' failed on '{name}' with {type(error).__name__}: {brief(error)}. "
-                    "It must take (float values, quantized values) and return one number."
-                ) from error
-            self.custom[key] += figure
+            with users_code(f"the metric '{key}' failed on '{name}'", advice):
+                self.custom[key] += float(metric(np.broadcast_to(want, want.shape), np.broadcast_to(got, got.shape)))
 
     def decibels(self, noise: float) -> float:
         return decibels(min(noise / max(self.signal, 1e-200), 1e300))

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from qcompiler.config import Replace
-from qcompiler.errors import ConfigError, ModelError, brief
+from qcompiler.errors import ConfigError, ModelError, users_code
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array, Model
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, subgraphs
@@ -21,10 +21,8 @@ def replace_node(program: Program, node: Node, function: Replace, where: str) ->
     if subgraphs(node):
         raise ConfigError(f"{where} is not possible, as it holds a subgraph. Select the nodes inside it.")
     constants = {tensor.name: tensor.values.copy() for tensor in node.inputs if is_constant(tensor)}
-    try:
+    with users_code(f"{where} failed"):
         made = function(_as_proto(node), constants)
-    except Exception as error:  # the user's code
-        raise ConfigError(f"{where} failed with {type(error).__name__}: {brief(error)}") from error
     if made is None:
         return None
     protos = list(made) if isinstance(made, Iterable) else [made]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qcompiler.errors import ConfigError, brief
+from qcompiler.errors import ConfigError, users_code
 from qcompiler.ir.model import Array
 
 _TINY = 1e-30
@@ -52,13 +52,9 @@ def distance(name: str, want: Any, got: Any, softmax_axis: int | None = None) ->
 
 def users_distance(function: Callable[..., Any], want: Mapping[str, Any], got: Mapping[str, Any]) -> float:
     shown = {name: each.copy() for name, each in want.items()}  # they are used again
-    try:
+    advice = "It must take the float outputs and the quantized ones, as two dicts by name, and return one number."
+    with users_code("the sensitivity function failed", advice):
         value = float(function(shown, dict(got)))
-    except Exception as error:  # the user's code
-        raise ConfigError(
-            f"the sensitivity function failed with {type(error).__name__}: {brief(error)}. It must take the float "
-            "outputs and the quantized ones, as two dicts by name, and return one number."
-        ) from error
     if not math.isfinite(value) or value < -1e-6:
         raise ConfigError(f"the sensitivity function returned {value}. It must give a distance: finite, and 0 or more.")
     return max(value, 0.0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcompiler.errors import ConfigError, brief
+from qcompiler.errors import ConfigError, users_code
 from qcompiler.ir.layers import Layer, layers
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program
@@ -40,12 +40,8 @@ def by_function(program: Program, structure: Structure, function: Callable[[str,
     advice = "It must take (name, weights) and return a finite number, 0 or more, for each row of the weights."
 
     def checked(layer: Layer) -> Array:
-        try:
+        with users_code(f"the score function failed on '{layer.name}'", advice):
             scores = np.asarray(function(layer.name, _rows(layer).copy()), np.float64)
-        except Exception as error:  # the user's code
-            raise ConfigError(
-                f"the score function failed on '{layer.name}' with {type(error).__name__}: {brief(error)}. {advice}"
-            ) from error
         if scores.shape != (layer.channels,):
             found = f"shape {scores.shape} for the {layer.channels} channels"
             raise ConfigError(f"the score function returned {found} of '{layer.name}'. {advice}")

@@ -100,9 +100,7 @@ def flow_of(program: Program, sizes: Mapping[str, Size]) -> Flow:
         place(tensor)
     steps: list[Step] = []
     for nodes in _fused(program):
-        read = [
-            tensor.name for node in nodes for reader in within(node) for tensor in reader.inputs if tensor.name in homes
-        ]
+        read = [t.name for node in nodes for reader in within(node) for t in reader.inputs if t.name in homes]
         made = [t for node in nodes for t in node.outputs if t.name and _leaves(program, t, nodes)]
         after = frozenset(makers[name] for name in read if name in makers)
         makes = tuple(buffer for tensor in made for buffer in place(tensor))
