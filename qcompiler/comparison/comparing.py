@@ -15,7 +15,6 @@ from qcompiler.comparison.remedies import Origin
 from qcompiler.comparison.stages import stages
 from qcompiler.comparison.tally import Metrics
 from qcompiler.comparison.twin import make_twin
-from qcompiler.comparison.weights import Pool
 from qcompiler.config import Config
 from qcompiler.data import Dataset
 from qcompiler.fitting import runner
@@ -33,6 +32,7 @@ from qcompiler.measure.quality import Reference, decibels
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
 from qcompiler.qdq import metadata
+from qcompiler.qdq.counterparts import Pool
 from qcompiler.qdq.lift import lift
 from qcompiler.report.comparison import Comparison, Execution, Measurement
 from qcompiler.report.records import remarks_of

@@ -13,7 +13,6 @@ import numpy as np
 
 from qcompiler.comparison import remedies
 from qcompiler.comparison.matching import Match
-from qcompiler.comparison.ranges import clipped, real_range
 from qcompiler.comparison.stages import Stage
 from qcompiler.comparison.tally import power
 from qcompiler.comparison.twin import Twin
@@ -31,6 +30,7 @@ from qcompiler.measure.quality import Reference, decibels
 from qcompiler.qdq.emit import emit, stored_values
 from qcompiler.quantizers.activations import squared_errors
 from qcompiler.quantizers.histogram import Histogram
+from qcompiler.quantizers.ranges import clipped, real_range
 from qcompiler.report.comparison import Cause, Finding
 from qcompiler.runtime.observe import observe
 from qcompiler.runtime.session import Session

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qcompiler.comparison.matching import Match, Taps
-from qcompiler.comparison.ranges import clipped, dynamically_quantized, real_range
 from qcompiler.comparison.stages import Stage
 from qcompiler.comparison.tally import Metrics, Tally, by_channel, plain_parts, power
 from qcompiler.comparison.twin import Twin
@@ -26,6 +25,7 @@ from qcompiler.ir.program import Node, Program, Tensor, is_constant, kind, make_
 from qcompiler.measure.quality import decibels
 from qcompiler.qdq.emit import emit, stored_values
 from qcompiler.quantizers.histogram import Histogram
+from qcompiler.quantizers.ranges import clipped, dynamically_quantized, real_range
 from qcompiler.report.comparison import ActivationQuantizer, Distribution, LayerComparison, WeightQuantizer
 from qcompiler.runtime import padding
 from qcompiler.runtime.session import Session

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcompiler.comparison.ranges import real_range
-from qcompiler.comparison.weights import Counterpart, Pool, layer_of, rescaled
 from qcompiler.ir import ops, serialize
 from qcompiler.ir.layers import LINEAR, Layer, slot_seen
 from qcompiler.ir.model import Array, Model
@@ -21,7 +19,9 @@ from qcompiler.ir.program import Program, Tensor, kind, position, producer
 from qcompiler.ir.quantizer import Quantizer
 from qcompiler.measure.quality import Reference
 from qcompiler.qdq import metadata
+from qcompiler.qdq.counterparts import Counterpart, Pool, layer_of, rescaled
 from qcompiler.qdq.lift import lift
+from qcompiler.quantizers.ranges import real_range
 from qcompiler.runtime.observe import observe
 from qcompiler.runtime.session import Session
 from qcompiler.runtime.statistics import Moments

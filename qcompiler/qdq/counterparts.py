@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcompiler.comparison.ranges import real_range
 from qcompiler.ir.layers import Layer, weight_axes
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float
+from qcompiler.quantizers.ranges import real_range
 
 _SAMPLE, _COLUMNS = 4096, 256  # of a weight, to know it by
 _SAME_SIGNS = 0.7
