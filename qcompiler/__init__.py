@@ -7,40 +7,47 @@ TYPE_CHECKING = False  # not typing's: until the command has started, Ctrl-C dur
 if TYPE_CHECKING:
     from typing import Any
 
-    from qcompiler import targets
-    from qcompiler.api.check import check
-    from qcompiler.api.compare import compare
-    from qcompiler.api.convert import convert
-    from qcompiler.api.demo import demo
-    from qcompiler.api.finetune import finetune
-    from qcompiler.api.hessian import hessian
-    from qcompiler.api.inspect import inspect
-    from qcompiler.api.prune import prune
-    from qcompiler.api.quantize import default_pipeline, quantize, run_passes
-    from qcompiler.api.retraining import prepare_qat, to_onnx, to_torch
-    from qcompiler.api.sweep import sweep
-    from qcompiler.api.synthesize import synthesize
-    from qcompiler.budget import Budget
-    from qcompiler.config import Config, RangeSearch, Rule, Select
-    from qcompiler.data import Preprocess
-    from qcompiler.errors import (
-        ConfigError,
-        DataError,
-        ModelError,
-        OutputError,
-        QCompilerError,
-        RequirementError,
-        VerificationError,
-    )
-    from qcompiler.interpreter.ops import register_op
-    from qcompiler.ir.program import Program
-    from qcompiler.job.context import Context, Pass
-    from qcompiler.job.result import Result
-    from qcompiler.report.schema import Report
-    from qcompiler.targets.conformance import Violation
-    from qcompiler.targets.schema import Target
-    from qcompiler.training.quantizers import TrainableQuantizer, register_quantizer
-    from qcompiler.version import __version__
+    from qcompiler import targets as targets
+    from qcompiler.api.check import check as check
+    from qcompiler.api.compare import compare as compare
+    from qcompiler.api.convert import convert as convert
+    from qcompiler.api.demo import demo as demo
+    from qcompiler.api.finetune import finetune as finetune
+    from qcompiler.api.hessian import hessian as hessian
+    from qcompiler.api.inspect import inspect as inspect
+    from qcompiler.api.prune import prune as prune
+    from qcompiler.api.quantize import default_pipeline as default_pipeline
+    from qcompiler.api.quantize import quantize as quantize
+    from qcompiler.api.quantize import run_passes as run_passes
+    from qcompiler.api.retraining import prepare_qat as prepare_qat
+    from qcompiler.api.retraining import to_onnx as to_onnx
+    from qcompiler.api.retraining import to_torch as to_torch
+    from qcompiler.api.sweep import sweep as sweep
+    from qcompiler.api.synthesize import synthesize as synthesize
+    from qcompiler.budget import Budget as Budget
+    from qcompiler.config import Config as Config
+    from qcompiler.config import RangeSearch as RangeSearch
+    from qcompiler.config import Rule as Rule
+    from qcompiler.config import Select as Select
+    from qcompiler.data import Preprocess as Preprocess
+    from qcompiler.errors import ConfigError as ConfigError
+    from qcompiler.errors import DataError as DataError
+    from qcompiler.errors import ModelError as ModelError
+    from qcompiler.errors import OutputError as OutputError
+    from qcompiler.errors import QCompilerError as QCompilerError
+    from qcompiler.errors import RequirementError as RequirementError
+    from qcompiler.errors import VerificationError as VerificationError
+    from qcompiler.interpreter.ops import register_op as register_op
+    from qcompiler.ir.program import Program as Program
+    from qcompiler.job.context import Context as Context
+    from qcompiler.job.context import Pass as Pass
+    from qcompiler.job.result import Result as Result
+    from qcompiler.report.schema import Report as Report
+    from qcompiler.targets.conformance import Violation as Violation
+    from qcompiler.targets.schema import Target as Target
+    from qcompiler.training.quantizers import TrainableQuantizer as TrainableQuantizer
+    from qcompiler.training.quantizers import register_quantizer as register_quantizer
+    from qcompiler.version import __version__ as __version__
 
 _HOMES = {
     **dict.fromkeys(("ConfigError", "DataError", "ModelError", "OutputError", "QCompilerError"), "errors"),
@@ -80,50 +87,6 @@ _HOMES = {
     "to_torch": "api.retraining",
 }
 
-__all__ = [
-    "Budget",
-    "Config",
-    "ConfigError",
-    "Context",
-    "DataError",
-    "ModelError",
-    "OutputError",
-    "Pass",
-    "Preprocess",
-    "Program",
-    "QCompilerError",
-    "RangeSearch",
-    "Report",
-    "RequirementError",
-    "Result",
-    "Rule",
-    "Select",
-    "Target",
-    "TrainableQuantizer",
-    "VerificationError",
-    "Violation",
-    "__version__",
-    "check",
-    "compare",
-    "convert",
-    "default_pipeline",
-    "demo",
-    "finetune",
-    "hessian",
-    "inspect",
-    "prepare_qat",
-    "prune",
-    "quantize",
-    "register_op",
-    "register_quantizer",
-    "run_passes",
-    "sweep",
-    "synthesize",
-    "targets",
-    "to_onnx",
-    "to_torch",
-]
-
 
 def __getattr__(name: str) -> "Any":
     import importlib
@@ -140,4 +103,8 @@ def __getattr__(name: str) -> "Any":
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted([*_HOMES, "targets"])
+
+
+if not TYPE_CHECKING:  # type checkers go by the imports above
+    __all__ = __dir__()
