@@ -17,15 +17,14 @@ from qcompiler.ir import serialize
 from qcompiler.ir.cutting import join
 from qcompiler.ir.model import Model
 from qcompiler.ir.opsets import downgrade, upgrade
-from qcompiler.ir.program import Program, kind
+from qcompiler.ir.program import Program
 from qcompiler.job.job import Job, Progress, silent
 from qcompiler.job.refining import check_torch, open_refinement
 from qcompiler.job.runnable import make_runnable
 from qcompiler.job.split import MOST_SAMPLES, Share, Split
-from qcompiler.log import Log, listing
+from qcompiler.log import Log
 from qcompiler.measure.original import Original
 from qcompiler.qdq import metadata
-from qcompiler.qdq.lift import DEQUANTIZE, QUANTIZE
 from qcompiler.runtime.session import LoadError, Session, has_cuda, newest_opset
 from qcompiler.runtime.static_shapes import with_static_shapes
 from qcompiler.runtime.validation import complaint
@@ -80,8 +79,6 @@ def open_job(
         program = serialize.read(upgrade(loaded))
     if not any(program.nodes("DequantizeLinear")):
         metadata.remove(program.header)
-    if foreign := sorted({kind(node) for node in program.nodes() if node.domain} - {*QUANTIZE, *DEQUANTIZE}):
-        job.log.note(f"Ops from outside the ONNX standard pass through in float: {listing(foreign)}.")
     if source is not None or may_cut:
         try:
             _try_out(job)

@@ -88,9 +88,9 @@ CASES = {
         y = ReduceMax<axes=[2]>(d) }""",
         {"one": np.array([1]), "o": np.array([0]), "two": np.array([2])}),
     "runtime_op_between_layers": (2, '<ir_version: 10, opset_import: ["": 17, "com.microsoft": 1]>' + IMAGE + """) {
-        c = Conv(x, w)  e = com.microsoft.QuickGelu(c)  s = Softplus(e)  y = Conv(s, k) }""", {}),
+        c = Conv(x, w)  e = com.microsoft.Trilu(c)  s = Softplus(e)  y = Conv(s, k) }""", {}),
     "runtime_op_before_float_ops": (2, '<ir_version: 10, opset_import: ["": 17, "com.microsoft": 1]>' + IMAGE + """) {
-        e = com.microsoft.Gelu(x)  c = Conv(e, w)  j = Concat<axis=2>(c, c)  p = GlobalAveragePool(j)
+        e = com.microsoft.Trilu(x)  c = Conv(e, w)  j = Concat<axis=2>(c, c)  p = GlobalAveragePool(j)
         y = Conv(p, k) }""", {}),
 }  # fmt: skip
 

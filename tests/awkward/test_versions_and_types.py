@@ -60,7 +60,7 @@ def test_an_old_op_keeps_its_meaning(name):
 
 
 def test_an_old_opset_beside_the_runtimes_own_ops_and_under_its_long_name():
-    before = between_convs("g = com.microsoft.Gelu(a)  b = Softmax(g)", 11)
+    before = between_convs("g = com.microsoft.Trilu(a)  b = Softmax(g)", 11)
     before.opset_import.add(domain="com.microsoft", version=1)
     before.opset_import[0].domain = "ai.onnx"
     judge(before, 2, db=20)
