@@ -28,6 +28,8 @@ from qcompiler.passes.search_bits import SearchBits
 from qcompiler.passes.share_concat_ranges import ShareConcatRanges
 from qcompiler.passes.shift_negative_activations import ShiftNegativeActivations
 from qcompiler.passes.shift_softmax_inputs import ShiftSoftmaxInputs
+from qcompiler.passes.store_kernels import StoreKernels
+from qcompiler.passes.tie_weights import TieWeights
 from qcompiler.passes.weigh_by_hessian import WeighByHessian
 
 STANDARD: tuple[Pass, ...] = (
@@ -46,9 +48,11 @@ STANDARD: tuple[Pass, ...] = (
     Place(),
     CheckRules(),
     Calibrate(),
+    StoreKernels(),
     ShareConcatRanges(),
     WeighByHessian(),
     SearchBits(),
+    TieWeights(),
     FitRanges(),
     RoundWeights(),
     CorrectSecondMoments(),

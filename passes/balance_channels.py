@@ -15,7 +15,9 @@ from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, producer
 from qcompiler.ir.quantizer import Format
 from qcompiler.job.context import Context, Pass
+from qcompiler.passes.merge_weights import MergeWeights
 from qcompiler.passes.place import Place
+from qcompiler.passes.tie_weights import ties
 from qcompiler.quantizers.balancing import Extent, Maker, Reader, best_balance
 from qcompiler.runtime.statistics import Channels, Patches
 
@@ -38,6 +40,7 @@ class BalanceChannels(Pass):
     least_gain_db: float = 0.2
     least_gain_for_mul_db: float = 2.0
     least_gain_for_mul_on_image_db: float = 6.0  # images are large beside the layers that read them
+    least_gain_for_copy_db: float = 6.0  # of a weight that could be stored once
 
     def run(self, program: Program, context: Context) -> None:
         placed = serialize.copy(program)  # to learn what will be quantized, and how
@@ -54,12 +57,14 @@ class BalanceChannels(Pass):
         context.observe(program, [*((name, each) for (name, _), each in channels.items()), *patches.values()], data)
         rows = {name: each.rows for name, (_, each) in patches.items() if each.parts}
         patches.clear()
+        tied = {slot.tensor for tie in ties(placed, context) for slot, _ in tie}
         for group in groups:
             seen = {name: channels[name, axis] for name, axis in _watched(group, placed).items()}
             known = all(sink.name in rows and np.isfinite(rows[sink.name]).all() for sink in group.sinks)
             if known and all(each.usable and len(each.low) == group.sinks[0].in_channels for each in seen.values()):
                 extents = {name: Extent(c.low, c.high, c.growth, len(context.data)) for name, c in seen.items()}
-                self._balance(program, context, group, extents, rows, formats)
+                self._balance(program, context, group, extents, rows, formats, _splits_weight(group, tied))
+        MergeWeights().run(program, context)  # layers that shared a weight have equal copies now
         program.tidy()
 
     def _samples(self, groups: list[ChannelGroup], context: Context) -> int:
@@ -81,6 +86,7 @@ class BalanceChannels(Pass):
         extents: dict[str, Extent],
         rows: dict[str, Array],
         formats: Formats,
+        splits: bool,
     ) -> None:
         feedback = 1.0 if context.config.effort == "fast" else _FEEDBACK
         readers = [
@@ -97,14 +103,15 @@ class BalanceChannels(Pass):
         best = best_balance(list(extents.values()), readers, makers, group.can_shift, most)
         name, gain_db = group.sinks[0].input.name, 10 * math.log10(best.improvement)
         for_mul = self.least_gain_for_mul_on_image_db if group.sinks[0].kernel else self.least_gain_for_mul_db
-        if gain_db < (self.least_gain_db if group.closed else for_mul):
+        if gain_db < max(self.least_gain_db if group.closed else for_mul, self.least_gain_for_copy_db * splits):
             context.log.declined(name, f"balancing would gain only {gain_db:.1f} dB")
             return
         if group.closed:
             group.transform(best.gain, best.centre)
             program.approximate |= bool(group.clips)  # a value larger than any seen now meets its bound sooner
         else:
-            insert_transform(program, group.sinks, best.gain, best.centre)
+            for sinks in [[sink for sink in group.sinks if sink.input.name == each] for each in group.tensors]:
+                insert_transform(program, sinks, best.gain, best.centre)
         for sink in group.sinks:
             rows[sink.name] = rows[sink.name] * sink.per_tap(best.gain).ravel()
         way = "" if group.closed else ", through a Mul"
@@ -120,29 +127,48 @@ def _formats(placed: Program, layer: Layer) -> tuple[Format | None, Format | Non
 
 
 def _groups(program: Program, placed: Program, formats: Formats, context: Context) -> Iterator[ChannelGroup]:
-    """Closed groups, and open ones of a single tensor that a Mul could serve."""
+    """Closed groups, and open ones that a Mul on each tensor could serve."""
     traced: set[str] = set()
     handled: set[str] = set()
     for layer in layers(program):
         if layer.name in handled or formats[layer.name] == (None, None):
             continue
-        x, slot = layer.input, placed.plan.slots.get(layer.input.name)
+        x = layer.input
         group = ChannelGroup(closed=False) if x.name in traced else trace(program, x, layer.axis)
         traced.update(group.tensors)
         if not group.closed:
-            if slot is None or slot.readers is None or slot.tie or not context.target.runtime.float_fallback:
+            group = _open_group(program, placed, layer)
+            if not group.sinks or not context.target.runtime.float_fallback:
                 continue
-            readers = [Layer.of(program, node) for node in x.outputs if slot.seen_by(node.name)]
-            sinks = [
-                each for each in readers if each and each.axis == layer.axis and each.node.owner is layer.node.owner
-            ]
-            if len(sinks) < len(readers) or not sinks or producer(x, *ops.QUANTIZERS):
-                continue
-            group = ChannelGroup({x.name: layer.axis}, sinks=sinks, closed=False)
         handled.update(sink.name for sink in group.sinks)
         slots = [placed.plan.slots[name] for name in group.tensors if name in placed.plan.slots]
         if layer.in_channels > 1 and not any(each.bounds or each.fixed for each in slots):
             yield group
+
+
+def _open_group(program: Program, placed: Program, first: Layer) -> ChannelGroup:
+    """The layer's input, and those of all layers that share weights with its readers: one gain must serve them all."""
+    group, pending = ChannelGroup(closed=False), [first]
+    while pending:
+        layer = pending.pop()
+        x, slot = layer.input, placed.plan.slots.get(layer.input.name)
+        if x.name in group.tensors or slot is None or slot.readers is None or slot.tie or producer(x, *ops.QUANTIZERS):
+            continue
+        readers = [Layer.of(program, node) for node in x.outputs if slot.seen_by(node.name)]
+        sinks = [each for each in readers if each and each.axis == layer.axis and each.node.owner is layer.node.owner]
+        if sinks and len(sinks) == len(readers):
+            group.tensors[x.name] = layer.axis
+            group.sinks += sinks
+            pending += [other for sink in sinks for other in sink.siblings()]
+    return group
+
+
+def _splits_weight(group: ChannelGroup, tied: set[str]) -> bool:
+    """Whether a gain would part a weight from a reader outside the group, and so store it twice."""
+    inside = {sink.name for sink in group.sinks}
+    layers = [each for each in (*group.sources, *group.sinks) if isinstance(each, Layer)]
+    shared = (node for each in layers if each.shares_weight for node in each.weight.outputs)
+    return any(each.weight.name in tied for each in layers) or any(node.name not in inside for node in shared)
 
 
 def _watched(group: ChannelGroup, placed: Program) -> dict[str, int]:

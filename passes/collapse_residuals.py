@@ -25,6 +25,8 @@ class CollapseResiduals(Pass):
                 continue
             if program.plan.choices.get(add.name) not in (None, program.plan.choices.get(layer.name)):
                 context.log.declined(add.name, "a rule treats it unlike its layer")
+            elif layer.shares_weight:
+                context.log.declined(add.name, "other layers read its layer's weight")
             elif (tap := _own_tap(layer)) is None:
                 context.log.declined(add.name, "its layer changes the shape")
             else:

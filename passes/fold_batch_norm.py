@@ -11,8 +11,10 @@ from qcompiler.ir.layers import Layer, channel_vector
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind, producer, rank, rewrite, value
 from qcompiler.job.context import Context, Pass
+from qcompiler.log import Log
 
 Affine = tuple[Array, Array]  # gain and offset
+_AFFINE = ("BatchNormalization", "Mul", "Div", "Add", "Sub")
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,10 @@ class FoldBatchNorm(Pass):
     runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
-        masked = mask_sources(program)
-        for node in program.nodes("BatchNormalization", "Mul", "Div", "Add", "Sub"):
-            choice = program.plan.choices.get(node.name)
-            if (choice is not None and choice.activation_bits == "float") or node.name in masked:
-                continue
-            if layer := _fold_backward(program, node):
-                context.log.changed(node.name, f"folded into '{layer.name}'")
+        floats = {name for name, choice in program.plan.choices.items() if choice.activation_bits == "float"}
+        kept = floats | mask_sources(program)
+        for node in program.nodes(*_AFFINE):
+            _fold_backward(program, node, kept, context.log)
         for node in program.nodes("BatchNormalization"):
             choice, affine = program.plan.choices.get(node.name), _norm(node)
             if affine is None or (choice is not None and choice.activation_bits == "float"):
@@ -73,30 +72,46 @@ def _arithmetic(node: Node, layer: Layer) -> Affine | None:
     return (vector, zeros) if kind(node) == "Mul" else (ones, vector)
 
 
-def _fold_backward(program: Program, node: Node) -> Layer | None:
-    x = next((tensor for tensor in node.inputs if not is_constant(tensor)), None)
-    layer = None if x is None or program.sole_reader(x) is not node else Layer.making(program, x)
-    if layer is None:
+def _following(layer: Layer, kept: set[str]) -> tuple[Node, Affine] | None:
+    """The node that alone reads the layer's output, if it is a gain and an offset for each channel."""
+    node = layer.program.sole_reader(layer.output, *_AFFINE)
+    if node is None or node.name in kept:
         return None
     if kind(node) == "BatchNormalization":
-        affine = _norm(node) if _channels_first(layer, x) else None
+        affine = _norm(node) if _channels_first(layer, layer.output) else None
     else:
         affine = _arithmetic(node, layer)
-    if affine is None:
-        return None
-    program.absorb(layer.last, node)
-    program.plan.inherit(layer.name, node.name)
-    layer.transform_output(*affine)
-    if kind(node) == "BatchNormalization":
-        program.plan.normalized.add(layer.name)
-    return layer
+    return None if affine is None else (node, affine)
+
+
+def _fold_backward(program: Program, node: Node, kept: set[str], log: Log) -> None:
+    """A gain goes into a shared weight only if it follows all of that weight's layers, which then still share it."""
+    x = next((tensor for tensor in node.inputs if not is_constant(tensor)), None)
+    layer = None if x is None else Layer.making(program, x)
+    if layer is None or (own := _following(layer, kept)) is None:
+        return
+    gain, folds = own[1][0], [(layer, own)]
+    if layer.shares_weight and (gain != 1).any():
+        afters = ((other, _following(other, kept)) for other in layer.siblings())
+        folds += [(other, after) for other, after in afters if after and np.array_equal(after[1][0], gain)]
+        if len(folds) < len(layer.weight.outputs):
+            log.declined(node.name, f"other layers read the weight of '{layer.name}'")
+            return
+    for each, (follower, affine) in folds:
+        program.absorb(each.last, follower)
+        program.plan.inherit(each.name, follower.name)
+        each.transform_output(*affine)
+        each.node.inputs[1] = layer.weight
+        if kind(follower) == "BatchNormalization":
+            program.plan.normalized.add(each.name)
+        log.changed(follower.name, f"folded into '{each.name}'")
 
 
 def _fold_forward(program: Program, node: Node, affine: Affine) -> bool:
     output = node.outputs[0]
     readers = [Layer.of(program, reader) for reader in output.outputs]
     layers = [layer for layer in readers if layer and not layer.sees_padding and _channels_first(layer, output)]
-    if len(layers) < len(readers) or program.is_output(output):
+    if len(layers) < len(readers) or program.is_output(output) or any(each.shares_weight for each in layers):
         return False
     for layer in layers:
         layer.transform_input(*affine)

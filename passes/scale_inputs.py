@@ -35,6 +35,8 @@ class ScaleInputs(Pass):
                 context.log.declined(x.name, "its grid is given, or fits any range")
             elif not layers:
                 context.log.declined(x.name, "it reaches something other than layers, which could not undo a gain")
+            elif any(layer.shares_weight for layer in layers):
+                context.log.declined(x.name, "other layers read the weights that would undo a gain")
             elif not any("input_gain" in each.when for each in context.target.sets.values()):
                 context.log.declined(x.name, "the target has no set for an input gain")
             else:

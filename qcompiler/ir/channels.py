@@ -55,7 +55,7 @@ class ChannelGroup:
     sources: list[Layer | Gain] = field(default_factory=list)
     sinks: list[Layer] = field(default_factory=list)
     clips: list[Node] = field(default_factory=list)  # they commute only while no value reaches their bound
-    closed: bool = True  # False if something else makes or reads one of the tensors
+    closed: bool = True  # False if something else makes or reads one of the tensors, or shares a layer's weight
 
     @property
     def can_shift(self) -> bool:
@@ -98,6 +98,7 @@ def trace(program: Program, start: Tensor, axis: int) -> ChannelGroup:
                 group.closed = False
     counts = {source.channels for source in group.sources} | {sink.in_channels for sink in group.sinks}
     group.closed &= len(counts) == 1 and bool(group.sources) and bool(group.sinks)
+    group.closed &= not any(isinstance(each, Layer) and each.shares_weight for each in (*group.sources, *group.sinks))
     return group
 
 

@@ -15,6 +15,7 @@ from qcompiler.ir import ops
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, given, is_constant, is_float, kind, producer, value
+from qcompiler.ir.sharing import is_shared
 
 LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 MASK_LEVEL = -1000.0  # exp() of it is zero
@@ -89,6 +90,20 @@ class Layer:
     @property
     def weight(self) -> Tensor:
         return self.node.inputs[1]
+
+    @property
+    def shares_weight(self) -> bool:
+        """Whether rescaling the layer would make a second copy of a large weight."""
+        return is_shared(self.weight)
+
+    def siblings(self) -> list[Layer]:
+        """The other layers that share its weight, and read it the same way round."""
+        others = (Layer.of(self.program, node) for node in self.weight.outputs if node is not self.node)
+        return [each for each in others if self.shares_weight and each and each._reading == self._reading]
+
+    @property
+    def _reading(self) -> tuple[int | None, int]:
+        return weight_axes(self.node, self.weight.values)[0], self.groups
 
     @property
     def bias_add(self) -> Node | None:
@@ -182,7 +197,7 @@ class Layer:
 
     def transform_output(self, gain: Array, offset: Array | None = None) -> None:
         """Make the layer compute gain × y + offset, in each channel, where it computed y."""
-        self._set_matrix(self.matrix * gain.astype(np.float32).reshape(self.groups, -1, 1))
+        self._scale_matrix(gain.astype(np.float32).reshape(self.groups, -1, 1))
         if self.bias is not None:
             self.set_bias(self.bias.values * gain)
         if offset is not None:
@@ -192,10 +207,11 @@ class Layer:
         """Make the layer compute from x what it computed from gain × x + offset. An offset needs no padding."""
         if offset is not None:
             self.add_to_bias((self.matrix @ self.per_tap(offset.astype(np.float32)).swapaxes(1, 2)).ravel())
-        self._set_matrix(self.matrix * self.per_tap(gain.astype(np.float32)))
+        self._scale_matrix(self.per_tap(gain.astype(np.float32)))
 
-    def _set_matrix(self, matrix: Array) -> None:
-        self.program.set_input(self.node, 1, self.from_matrix(matrix))
+    def _scale_matrix(self, gain: Array) -> None:
+        if (gain != 1).any():  # or else a shared weight stays shared
+            self.program.set_input(self.node, 1, self.from_matrix(self.matrix * gain))
 
 
 def layers(program: Program) -> Iterator[Layer]:

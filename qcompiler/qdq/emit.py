@@ -6,7 +6,7 @@ The forms are the ones that runtimes turn into integer kernels; docs/formats.md 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import ml_dtypes
@@ -20,6 +20,7 @@ from qcompiler.ir.opsets import BASE, opset_for, upgrade
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, kind, position, producer, rewrite
 from qcompiler.ir.quantizer import Quantizer
+from qcompiler.ir.sharing import SMALL, fingerprint
 from qcompiler.qdq import metadata
 from qcompiler.qdq.propagation import repeated
 from qcompiler.targets.schema import Target
@@ -75,6 +76,7 @@ class _Emitter:
         # A new node goes beside the one that it serves, so that no float result waits to be quantized.
         self.places = defaultdict(int, {id(node): place for place, node in enumerate(program.nodes())})
         self.shared: dict[str, list[Tensor]] = {}
+        self.stored: dict[Hashable, list[Tensor]] = defaultdict(list)
         self.implied: set[str] = set()  # the outputs of Clips that are left out
 
     def add(self, op: str, inputs: list[Tensor], output: Tensor | str, near: Node, **attributes: Any) -> Tensor:
@@ -171,12 +173,13 @@ class _Emitter:
         packed = _container(quantizer, format.storage_bits)
         stored_type = packed if quantizer.table is None else np.dtype(_TYPES[format.storage_bits][False])
         stored = integers if quantizer.table is None else np.searchsorted(quantizer.table, integers)
-        initializer = self.program.constant(f"{name}_q", stored.astype(stored_type, copy=False))
+        initializer, turned = self.initializer(f"{name}_q", stored.astype(stored_type, copy=False))
         read_type = quantizer.dtype if format.cast or quantizer.table is not None else packed
         if sum(map(len, groups)) == len(tensor.outputs):  # the name goes to what the readers now read
             self.program.tensor_names.taken.discard(name)
         for readers in groups:
-            source, near = initializer, self.site(readers)
+            near = self.site(readers)
+            source = self.add("Transpose", [initializer], f"{name}_turned", near) if turned else initializer
             if quantizer.table is not None:
                 table = self.program.constant(f"{name}_table", quantizer.table.astype(read_type))
                 index = self.add("Cast", [source], f"{name}_index", near, to=TensorProto.INT32)
@@ -190,6 +193,20 @@ class _Emitter:
             if rest := [node for node in readers if any(operand is tensor for operand in node.inputs)]:
                 real = self.add("DequantizeLinear", [source, *parameters], name, near, **_layout(quantizer))
                 self.program.redirect(tensor, real, rest)
+
+    def initializer(self, name: str, integers: Array) -> tuple[Tensor, bool]:
+        """The constant that holds them, and whether as their transpose. Tied weights have one."""
+        if integers.size <= SMALL or integers.dtype not in (np.int8, np.uint8):
+            return self.program.constant(name, integers), False
+        known = self.stored[fingerprint(integers)]
+        for earlier in known:
+            if np.array_equal(earlier.values, integers):
+                return earlier, False
+        for earlier in self.stored[fingerprint(integers.T)] if integers.ndim == 2 else ():
+            if np.array_equal(earlier.values, integers.T):
+                return earlier, True
+        known.append(self.program.constant(name, integers))
+        return known[-1], False
 
     def site(self, readers: list[Node]) -> Node:
         """The node beside which a constant is dequantized.

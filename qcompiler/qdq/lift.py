@@ -250,9 +250,12 @@ def _role(slot: Slot, tensor: Tensor) -> Role:
 
 
 def _stored(tensor: Tensor) -> tuple[Array, Tensor, Array | None] | None:
-    """The integers of a constant, perhaps widened or looked up in a codebook; its initializer; and the codebook."""
+    """The integers of a constant, perhaps transposed, widened or decoded; their tensor; and the codebook."""
     if is_constant(tensor):
         return (tensor.values, tensor, None) if _is_integer(tensor.dtype) else None
+    if (turn := producer(tensor, "Transpose")) is not None and is_constant(source := turn.inputs[0]):
+        tensor.dtype, turned = source.dtype, np.ascontiguousarray(source.values.transpose(turn.attrs.get("perm")))
+        return (turned, tensor, None) if _is_integer(source.dtype) else None
     if (cast := producer(tensor, "Cast")) is not None and is_constant(source := cast.inputs[0]):
         dtype = serialize.element_type(cast.attrs["to"])
         tensor.dtype = dtype

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 
+from qcompiler.ir.kernels import all_weights
 from qcompiler.ir.layers import Layer, slot_seen, weight_indices
 from qcompiler.ir.plan import Slot, Timeline
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind
@@ -80,8 +81,8 @@ class Ledger:
         self.products = list(self._products(program, sizes))
         weights: dict[tuple[str, Width], Weight] = {}
         for node in program.nodes():
-            for weight in (node.inputs[index] for index in weight_indices(node)):
-                width = _width(program, node, weight, sizes)
+            for reader, weight in all_weights(node):
+                width = _width(program, reader, weight, sizes)
                 entry = Weight(node.name, weight.values.size, output_channels(program, node, weight), width)
                 weights.setdefault((weight.name, width), entry)
         self.weights = list(weights.values())
@@ -191,7 +192,7 @@ def side_bytes(program: Program) -> tuple[int, int, int]:
     """What no budget counts: scales with their zero points, biases, and all other constants."""
     slots, weights, biases = program.plan.slots, set[str](), set[str]()
     for node in program.nodes():
-        weights.update(node.inputs[index].name for index in weight_indices(node))
+        weights.update(weight.name for _, weight in all_weights(node))
         if (layer := Layer.of(program, node)) is not None and layer.bias is not None:
             biases.add(layer.bias.name)
     held = {}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from qcompiler.ir.layers import Layer, weight_axes, weight_indices
+from qcompiler.ir.kernels import all_weights
+from qcompiler.ir.layers import Layer, weight_axes
 from qcompiler.ir.program import Node, Program, Tensor
 from qcompiler.ir.quantizer import Format
 
@@ -25,7 +26,7 @@ def weight_bytes(program: Program) -> dict[str, int]:
     """By the weight's name, so that a shared one counts once. Scales and biases are not counted."""
     found = {}
     for node in program.nodes():
-        for weight in (node.inputs[index] for index in weight_indices(node)):
+        for _, weight in all_weights(node):
             slot = program.plan.slots.get(weight.name)
             channels = output_channels(program, node, weight)
             found[weight.name] = stored_bytes(weight.values.size, channels, None if slot is None else slot.format)
