@@ -37,7 +37,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
-        """The outputs for feeds of any batch size, both in the ONNX model's layouts and types."""
+        """The outputs for one sample, both in the ONNX model's layouts and types."""
 
     @abstractmethod
     def placement(self, feeds: Mapping[str, Array]) -> Placement:
