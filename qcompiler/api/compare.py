@@ -9,22 +9,19 @@ from typing import Any
 import onnx
 
 from qcompiler import frontends
-from qcompiler.comparison import compare_models, conformed
+from qcompiler.comparison import compare_models
+from qcompiler.comparison.pairing import SWAPPED, paired
 from qcompiler.config import resolve
-from qcompiler.data import InputSpec, open_data
+from qcompiler.data import open_data
 from qcompiler.errors import ConfigError, DataError, ModelError
 from qcompiler.files import PathLike
-from qcompiler.ir import ops
-from qcompiler.ir.model import Array, Model, graphs
+from qcompiler.ir.model import Array
 from qcompiler.job.job import Progress, silent
 from qcompiler.job.opening import open_job
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
 from qcompiler.job.runs import run_of
 from qcompiler.report.comparison import Comparison
-from qcompiler.runtime.session import Session
-
-_SWAPPED = "Give the float model first, and the quantized one second."
 
 
 def compare(
@@ -53,16 +50,7 @@ def compare(
         other, parts = frontends.load(quantized.model if isinstance(quantized, Result) else quantized)
         files.reads(*parts, *sources[-1].paths)
         _, job = open_job(model, sources[0], config, files=files)
-        if _is_quantized(job.source) and not _is_quantized(other):
-            raise ModelError(f"the first model has quantizers, and the second has none. {_SWAPPED}")
-        other, renamed = conformed(other, job.source)
-        specs = [_narrower(spec, other) for spec in frontends.input_specs(job.source)]
-        sets = [source.bind(specs) for source in sources]
-        try:
-            Session(other, "unoptimized", lean=True).run(next(sets[0].batches(1)).feeds)
-        except ModelError as error:
-            raise ModelError(f"the quantized model does not run. {error}") from error
-
+        other, sets, notes = paired(job.source, other, sources)
         found = compare_models(
             job.source,
             other,
@@ -72,9 +60,6 @@ def compare(
             metrics=metrics,
             progress=progress,
         )
-        notes = [f"The quantized model's '{old}' is taken for '{new}'." for old, new in renamed.items()]
-        if _is_quantized(job.source):
-            notes.append("The first model has quantizers too.")
         warnings = dict.fromkeys(text[0].upper() + text[1:] for each in sets for text in each.warnings)
         found = found.model_copy(update={"notes": (*notes, *found.notes), "warnings": (*found.warnings, *warnings)})
         if report is not None:
@@ -95,22 +80,4 @@ def _check(quantized: object, data: object, samples: object, metrics: object) ->
     if metrics is not None and not named:
         raise ConfigError('metrics should be functions by name, as in {"worst": lambda a, b: abs(a - b).max()}.')
     if not (isinstance(quantized, Result) or frontends.is_onnx(quantized)):
-        raise ModelError(f"the quantized model must be ONNX: a path, a ModelProto or a Result. {_SWAPPED}")
-
-
-def _is_quantized(model: Model) -> bool:
-    return any(node.op_type in ops.QUANTIZERS for graph in graphs(model.proto.graph) for node in graph.node)
-
-
-def _narrower(spec: InputSpec, other: Model) -> InputSpec:
-    """With the sizes that either model fixes."""
-    shape = next(each.shape for each in frontends.input_specs(other) if each.name == spec.name)
-    if spec.shape is None or shape is None:
-        return InputSpec(spec.name, spec.dtype, spec.shape or shape)
-    pairs = list(zip(spec.shape, shape, strict=True))
-    if any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
-        raise ModelError(
-            f"the float model's input '{spec.name}' has shape {spec.shape}, and the quantized one's {shape}. "
-            "Export the float model with the same shape, or with a free batch."
-        )
-    return InputSpec(spec.name, spec.dtype, tuple(b if isinstance(b, int) else a for a, b in pairs))
+        raise ModelError(f"the quantized model must be ONNX: a path, a ModelProto or a Result. {SWAPPED}")

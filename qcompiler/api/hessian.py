@@ -11,12 +11,10 @@ from qcompiler import documents, extras
 from qcompiler.config import resolve
 from qcompiler.data import Preprocess
 from qcompiler.documents import Document, Many, Word
-from qcompiler.errors import ConfigError, DataError, ModelError, suggestion
+from qcompiler.errors import ConfigError, DataError, ModelError
 from qcompiler.ir import serialize
-from qcompiler.ir.layers import Layer, weight_axes, weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.ops import QUANTIZERS
-from qcompiler.ir.program import Program, Tensor, is_constant, kind, position, producer, rank
 from qcompiler.job.opening import open_job
 
 _BATCH = 4
@@ -71,39 +69,13 @@ def hessian(
     if any(program.nodes(*QUANTIZERS)):
         raise ModelError("the model is quantized already. Give the float model that it was made from.")
     serialize.infer_types(program)
-    from qcompiler.interpreter.hessian import Hessians, Request
+    from qcompiler.interpreter.hessian import Hessians
+    from qcompiler.interpreter.requests import requests_for
 
-    requests = {}
-    for tensor in _chosen(program, of if isinstance(of, str) else list(options.of)):
-        own = _channel_axis(program, tensor) if options.axis is None else options.axis
-        requests[tensor.name] = Request(tensor.name, options.per, own, options.per_sample)
+    wanted = of if isinstance(of, str) else list(options.of)
+    requests = requests_for(program, wanted, options.per, options.axis, options.per_sample)
     subset, batch_size = job.data.sample(options.samples), min(job.batch_size, _BATCH)
     service = Hessians(
         program, subset, config.seed, config.device, batch_size, options.tolerance, options.max_iterations
     )
     return {name: array.copy() for name, array in service.estimate(requests).items()}
-
-
-def _chosen(program: Program, of: str | list[str]) -> list[Tensor]:
-    weighted = [node for node in program.nodes() if weight_indices(node)]
-    if of == "weights":
-        return [node.inputs[index] for node in weighted for index in weight_indices(node)]
-    if of == "activations":
-        outputs = (layer.output if (layer := Layer.of(program, node)) else node.outputs[0] for node in weighted)
-        return [output for output in outputs if output.name]
-    tensors, names = program.tensors(), [of] if isinstance(of, str) else of
-    for name in (name for name in names if name not in tensors):
-        raise ConfigError(f"the model has no tensor '{name}'.{suggestion(name, ['weights', 'activations', *tensors])}")
-    return [tensors[name] for name in names]
-
-
-def _channel_axis(program: Program, tensor: Tensor) -> int:
-    if is_constant(tensor):
-        users = (node for node in tensor.outputs if position(node.inputs, tensor) in weight_indices(node))
-        axis = next((weight_axes(node, tensor.values)[0] for node in users), 0)
-        return -1 if axis is None else axis
-    neighbours = (Layer.making(program, tensor), *(Layer.of(program, node) for node in tensor.outputs))
-    if layer := next(filter(None, neighbours), None):
-        return layer.axis
-    is_lookup = (node := producer(tensor)) is not None and kind(node) == "Gather"
-    return 1 if (rank(tensor) or 0) > 3 and not is_lookup else -1

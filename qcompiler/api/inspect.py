@@ -9,26 +9,13 @@ from qcompiler import frontends, targets
 from qcompiler.config import resolve
 from qcompiler.data import open_data
 from qcompiler.files import PathLike
-from qcompiler.fitting import runner
-from qcompiler.ir import serialize
-from qcompiler.ir.ops import INTEGER_LAYERS
-from qcompiler.ir.opsets import upgrade
-from qcompiler.ir.plan import Plan
-from qcompiler.ir.program import Program
+from qcompiler.inspection import inspection_of
 from qcompiler.job.context import Context
-from qcompiler.job.counting import ledger_of, reordered
 from qcompiler.job.split import Split
-from qcompiler.log import Log, listing
+from qcompiler.log import Log
 from qcompiler.measure.original import Original
-from qcompiler.passes.canonicalize import Canonicalize
-from qcompiler.passes.fold_batch_norm import FoldBatchNorm
-from qcompiler.passes.place import Place
 from qcompiler.qdq import metadata
-from qcompiler.qdq.lift import DEQUANTIZE, lift
-from qcompiler.report.inspection import Inspection, Reach
-from qcompiler.resources.ledger import Formats, Ledger, side_bytes
-from qcompiler.runtime.sizes import sizes
-from qcompiler.targets.matching import choose
+from qcompiler.report.inspection import Inspection
 from qcompiler.targets.schema import Target
 
 
@@ -58,58 +45,4 @@ def inspect(
             descriptor = targets.load(about.target)
         else:
             log.note(f"The model was compiled for '{about.target}'. Give its descriptor with --target.")
-    context = Context(descriptor, config, Original(loaded), split, log=log)
-
-    program = serialize.read(upgrade(loaded))
-    quantized = any(program.nodes(*DEQUANTIZE))
-    if quantized:
-        program = lift(loaded)
-        if about is None:
-            program.plan.groups = _unbroken_groups(program, context)
-    prepared = serialize.copy(program)
-    prepared.plan = Plan()
-    runner.run([Canonicalize(), FoldBatchNorm()], prepared, context)
-    if not quantized:
-        program = serialize.copy(prepared)
-        program.plan.groups = _unbroken_groups(program, context)
-    return _inspection(program, prepared, context, quantized)
-
-
-def _unbroken_groups(program: Program, context: Context) -> list[tuple[str, ...]]:
-    """The target's kernels, where the model has no quantizer inside them."""
-    chains = (kernel.nodes for kernel in context.matcher.kernels(program)[0] if len(kernel.nodes) > 1)
-    whole = (nodes for nodes in chains if not any(node.outputs[0].name in program.plan.slots for node in nodes[:-1]))
-    return [tuple(node.name for node in nodes) for nodes in whole]
-
-
-def _inspection(program: Program, prepared: Program, context: Context, quantized: bool) -> Inspection:
-    own = Ledger(program, context.target, sizes(program, context.example))
-    if own.uncounted:
-        context.log.note(f"The MACs of {listing(own.uncounted)} are left out: their shapes vary inside a subgraph.")
-    if opaque := [node.name for node in program.nodes(*INTEGER_LAYERS)]:
-        context.log.note(f"Integer ops such as {listing(opaque)} are not counted as layers: only QDQ form is.")
-    Place().run(prepared, context)
-    placed = reordered(prepared, context, ledger_of(prepared, context))
-    offered = {key: slot.candidates for key, slot in placed.slots.items() if slot.role != "constant" and not slot.fixed}
-    options = {key: tuple(choose(formats, each.bits) for each in formats) for key, formats in offered.items()}
-    least, layers = placed.least(options)
-    scales, biases, others = side_bytes(program)
-    return Inspection(
-        target=context.target.name,
-        quantized=quantized,
-        parameters=own.parameters,
-        total=own.count(),
-        layers=tuple(own.layers()),
-        scale_bytes=scales,
-        bias_bytes=biases,
-        other_constant_bytes=others,
-        schedule=own.timeline(),
-        least=Reach(total=least, layers=tuple(layers)),
-        eight_bit=_reach(placed, placed.uniform(8)),
-        most=_reach(placed, placed.uniform(32)),
-        notes=tuple(context.log.notes),
-    )
-
-
-def _reach(ledger: Ledger, formats: Formats) -> Reach:
-    return Reach(total=ledger.count(formats), layers=tuple(ledger.layers(formats)))
+    return inspection_of(Context(descriptor, config, Original(loaded), split, log=log))

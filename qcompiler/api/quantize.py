@@ -12,7 +12,6 @@ import onnx
 
 from qcompiler import pipeline as passes
 from qcompiler import targets
-from qcompiler.api.synthesize import is_synthetic, open_synthetic_job
 from qcompiler.config import Config, resolve
 from qcompiler.errors import DataError
 from qcompiler.files import PathLike
@@ -26,6 +25,7 @@ from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
 from qcompiler.job.saved_config import config_text
 from qcompiler.job.sharding import ranks_for, shared
+from qcompiler.synthesis.opening import is_synthetic, open_synthetic_job
 
 ConfigLike = Config | Mapping[str, Any] | PathLike | None
 
