@@ -9,15 +9,17 @@ from qcompiler.fitting.fitter import Fitter
 from qcompiler.fitting.layers import weighted_layers
 from qcompiler.fitting.live_values import live_values
 from qcompiler.ir import serialize
-from qcompiler.ir.program import Program
+from qcompiler.ir.masks import masked
+from qcompiler.ir.program import Program, is_float
 from qcompiler.job.context import Context, Pass
 from qcompiler.log import listing
+from qcompiler.quantizers.activations import unseen_noise
 from qcompiler.quantizers.histogram import Histogram
 from qcompiler.runtime.observe import Collector
 from qcompiler.runtime.statistics import Moments
 from qcompiler.runtime.taps import reachable
 
-_NO_RANGE = 1e30
+_MOST_UNSEEN = 10**-2.2  # noise over signal
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Calibrate(Pass):
             if not (slot.dynamic or slot.fixed) and slot.tensor not in context.histograms:
                 live = live_values(watched, tensors[slot.tensor], slot)
                 wanted.append((live.name, context.histograms.setdefault(slot.tensor, Histogram(len(context.data)))))
+        for name in (t.name for t in program.graph.inputs if is_float(t) and t.name not in context.histograms):
+            wanted.append((name, context.histograms.setdefault(name, Histogram(len(context.data)))))  # for its tails
         observable, is_huge = reachable(program), context.source.is_huge
         for layer, _ in weighted_layers(program):
             key = layer.name, layer.input.name
@@ -47,9 +51,18 @@ class Calibrate(Pass):
                 context.moments[key] = Moments(layer, len(context.data), block)
                 wanted.append((layer.input.name, context.moments[key]))
         context.observe(watched, wanted)
+        _doubt_heavy_tails(program, context)
         if _spare_rangeless(program, context):
             Fitter(context, self).catch_up(program)
             self.run(program, context)
+
+
+def _doubt_heavy_tails(program: Program, context: Context) -> None:
+    """Rare values beyond an input's range then cost more than a few held-out samples can show."""
+    seen = [tensor.name for tensor in program.graph.inputs if tensor.name in context.histograms]
+    if heavy := [name for name in seen if unseen_noise(context.histograms[name]) > _MOST_UNSEEN]:
+        text = f"The values of {listing(heavy)} have heavy tails: new samples will pass the range seen, and be clipped."
+        context.log.doubts[:] = dict.fromkeys([*context.log.doubts, text])
 
 
 def _spare_rangeless(program: Program, context: Context) -> bool:
@@ -58,12 +71,14 @@ def _spare_rangeless(program: Program, context: Context) -> bool:
         (slot, context.histograms.get(slot.tensor)) for slot in program.plan.of("activation") if slot.bounds is None
     ]
     unseen = [slot for slot, h in seen if h is not None and h.empty and h.finite]
-    infinite = [slot for slot, h in seen if h is not None and (not h.finite or max(-h.low, h.high) > _NO_RANGE)]
+    infinite = [slot for slot, h in seen if h is not None and (not h.finite or masked(h.points()[0]).any())]
     if unseen:
         names = listing([slot.tensor for slot in unseen])
         context.log.warn(f"No sample gave {names} a value, so they stay in float. Add samples that reach them.")
     if infinite:
-        context.log.note(f"Left in float for holding infinities or NaN: {listing([slot.tensor for slot in infinite])}.")
+        context.log.note(
+            f"Left in float for holding infinities, NaN or masks: {listing([slot.tensor for slot in infinite])}."
+        )
     before = dict(program.plan.choices)
     for slot in (*unseen, *infinite):
         leave_in_float(program, slot)

@@ -14,7 +14,7 @@ from qcompiler.ir.program import Program
 from qcompiler.job.context import Context, Pass
 from qcompiler.job.job import Job
 from qcompiler.job.refining import checkpoint_of
-from qcompiler.measure.quality import decibels
+from qcompiler.measure.errors import decibels
 
 if TYPE_CHECKING:
     from qcompiler.distributed.devices import World

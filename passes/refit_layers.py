@@ -65,8 +65,6 @@ class RefitLayers(Pass):
                 continue
             self._refit(program, layer, slot, x, *(aim.targets(y, *shortcuts) if _are_paired(y, *shortcuts) else (y,)))
             quantize_bias(program, layer, context)
-        if context.samples.held_out is None:
-            context.log.note("Layers were fitted to the samples that measure the quality: expect less on others.")
         if context.config.has_floor:
             quality = context.reference.compare(context.session(program))
             if shortfall(quality, context.config) > 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from qcompiler import log
+from qcompiler.data import Dataset
 from qcompiler.errors import RequirementError
 from qcompiler.fitting.choices import ruled
 from qcompiler.fitting.fitter import Fitter
@@ -20,6 +21,7 @@ from qcompiler.search.triage import cheapest, share_to_remove
 
 _ROUNDS, _FLOOR_ROUNDS = 3, 24
 _SCREENED = 3
+_UNSEEN = 2.0  # so many times more error on some samples than on others comes from values that only those have
 _FAST_DB = 9.0  # by which --effort fast is content with less
 _HEALED = 0.5  # a remedy works if it leaves less than this of a quantizer's error
 
@@ -45,7 +47,7 @@ class Repair(Pass):
             self._mend(program, context)
 
     def _mend(self, program: Program, context: Context) -> None:
-        check = _probe(context, least=8)
+        check = _probe(context, context.data, least=8)
         quality, clinic = check.compare(context.session(program)), None
         lenience = _FAST_DB * (context.config.effort == "fast")
         for _ in range(_ROUNDS):
@@ -53,7 +55,7 @@ class Repair(Pass):
                 return
             if level >= self.poor_db and not self._has_obvious_culprit(program, context, check, quality):
                 return
-            clinic = clinic or _Clinic(Fitter(context, self), self.dominant)
+            clinic = clinic or _Clinic(Fitter(context, self), self.dominant, context.data)
             found = clinic.examine(program)
             total = sum(each.error for each in found)
             culprits = [each for each in found if each.error > self.dominant * total and _may_touch(each.unit, program)]
@@ -74,23 +76,27 @@ class Repair(Pass):
         return _diagnosis(context, check, self.dominant).error_of(program, names) > 2 * self.dominant * quality.error
 
     def _reach_floor(self, program: Program, context: Context) -> None:
+        """The samples that vouch for the result say when to stop. Others choose the repairs, if they show the fault."""
         config, clinic = context.config, None
-        finished, quality = self._finished(program, context)
-        best = quality
+        finished, quality, judged = self._finished(program, context)
+        best, chooser = quality, context.reference.data
+        if quality.error > _UNSEEN * judged.error:
+            chooser = context.final_reference.data
         for round in range(_FLOOR_ROUNDS):
-            if shortfall(quality, config) <= 0:
+            missing = quality if shortfall(quality, config) > 0 else judged
+            if shortfall(quality, config) <= 0 and shortfall(judged, config, margin=-2) <= 0:
                 break
-            clinic = clinic or _Clinic(Fitter(context, self), self.dominant / 3)
+            clinic = clinic or _Clinic(Fitter(context, self), self.dominant / 3, chooser)
             found = clinic.examine(program)
             total = sum(each.error for each in found)
             curable = [each for each in found if _may_touch(each.unit, program) and clinic.has_hope(each.unit)]
-            culprits = cheapest(program, curable, share_to_remove(quality, config, round) * total)
+            culprits = cheapest(program, curable, share_to_remove(missing, config, round) * total)
             trial, done = clinic.treated(program, culprits, dear=True)
             if not culprits:
                 break
             if done:
                 _accept(program, context, trial, done)
-                finished, quality = self._finished(program, context)
+                finished, quality, judged = self._finished(program, context)
                 best = min(best, quality, key=lambda each: shortfall(each, config))
         if shortfall(quality, config) > 0:
             raise RequirementError(
@@ -98,23 +104,33 @@ class Repair(Pass):
                 f"{best.samples} held-out samples, is {standing(best, config)}. {blame(context.log)}"
                 "Lower the floor, or give more data."
             )
+        if shortfall(judged, config, margin=-2) > 0:
+            context.log.doubts.append(f"On other held-out samples the floor fails, with {standing(judged, config)}.")
+        if context.log.repairs and chooser is context.final_reference.data:
+            context.log.doubts.append("The samples that vouch for the floor also chose its repairs.")
         vars(program).update(vars(finished))
         program.plan.finished = True
 
-    def _finished(self, program: Program, context: Context) -> tuple[Program, Quality]:
-        """The program as it would be handed over. Diagnosis needs it unfinished, as finishing mixes the errors."""
+    def _finished(self, program: Program, context: Context) -> tuple[Program, Quality, Quality]:
+        """The program as it would be handed over, and its quality on the vouching and on the judging samples.
+
+        Diagnosis needs it unfinished, as finishing mixes the errors.
+        """
         fitter, narrow = Fitter(context, self), any(slot.format.bits < 8 for slot in program.plan.slots.values())
         candidates = [fitter.finished(program, on_record=True), program] if narrow and fitter.finishes else [program]
         measured = [(each, context.reference.compare(context.session(each))) for each in candidates]
-        return min(measured, key=lambda pair: shortfall(pair[1], context.config))
+        chosen, judged = min(measured, key=lambda pair: shortfall(pair[1], context.config))
+        is_one = context.final_reference is context.reference
+        return chosen, judged if is_one else context.final_reference.compare(context.session(chosen)), judged
 
 
 class _Clinic:
     """Examines and treats the versions of one program."""
 
-    def __init__(self, fitter: Fitter, resolution: float) -> None:
+    def __init__(self, fitter: Fitter, resolution: float, data: Dataset) -> None:
+        """For a floor, `data` is held out: what misses one may be the clipping of values that calibration never saw."""
         self.fitter, self.context = fitter, fitter.context
-        self.diagnosis = _diagnosis(self.context, _probe(self.context, least=2), resolution)
+        self.diagnosis = _diagnosis(self.context, _probe(self.context, data, least=2), resolution)
         self.total = 0.0  # the error before any repair
         self.incurable: set[tuple[str, int]] = set()
 
@@ -191,14 +207,12 @@ def _case(unit: Unit) -> tuple[str, int]:
     return unit.first.tensor, unit.first.format.bits
 
 
-def _probe(context: Context, least: int) -> Reference:
+def _probe(context: Context, data: Dataset, least: int) -> Reference:
     """Few samples, as each is run dozens of times; more where a sample gives few numbers, or the model is small."""
-    reference = context.reference
+    reference = context.final_reference
     per_sample = sum(output.size for batch in reference.wanted for output in batch) / reference.samples
     count = max(least, 32 if per_sample < 100 else 8 if per_sample < 1000 else 4 if per_sample < 5000 else 1)
     count = 64 if context.original.is_small else count // (2 if context.config.effort == "fast" else 1)
-    # What misses a floor may be the clipping of values that calibration never saw.
-    data = reference.data if context.config.has_floor else context.data
     return context.original.reference(data.sample(count))
 
 

@@ -18,7 +18,9 @@ _LOGGER = logging.getLogger("qcompiler")
 Kind = Literal[
     "other",
     "far",  # a quantized model is, from float
-    "far_pruned",
+    "untrained",  # likewise, where only training can help
+    "undecided",  # the data cannot tell how good it is
+    "labels",
     "slower",
     "slower_pruned",
     "no_gain",  # the model is too small for quantizing to pay
@@ -75,6 +77,7 @@ class Log:
     seconds: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: dict[str, Kind] = field(default_factory=dict)  # by their text
+    doubts: list[str] = field(default_factory=list)  # why the figures may be too high; the verdict gives them
     repairs: list[Repair] = field(default_factory=list)
     suspects: list[Suspect] = field(default_factory=list)
     usage: Usage | None = None

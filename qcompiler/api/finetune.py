@@ -25,7 +25,8 @@ from qcompiler.job.opening import open_job
 from qcompiler.job.refining import checkpoint_of
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Outcome
-from qcompiler.job.split import Share, Split
+from qcompiler.job.split import Share
+from qcompiler.job.verification import verdict_after_training
 from qcompiler.report.training import TrainingReport
 from qcompiler.runtime.validation import validate
 from qcompiler.training_options import Augment, Seconds
@@ -158,7 +159,7 @@ class _Training:
         if not list(module.parameters()):
             raise ModelError("the model has no float or dequantized weights, so there is nothing to train.")
         whole = job.samples.fitting
-        split = Split.of(whole, settings.seed, settings.validation or _JUDGING.of(len(whole)))
+        split = job.samples.with_judging(settings.validation or _JUDGING.of(len(whole)), settings.seed)
         self.job, self.data = replace(job, split=split), split.fitting
         job.progress("validate", 0, 0)
         started = time.monotonic()
@@ -240,6 +241,7 @@ class _Training:
             )
         sources = {"labels": finetuning.objective.labels, "teacher": finetuning.teacher}
         report = TrainingReport(
+            verdict=verdict_after_training(finetuning.quality(model), after.top1, self.job),
             learned_from=tuple(name for name, used in sources.items() if used is not None),
             augmentation=finetuning.augmentation.kinds,
             training_samples=len(self.data),

@@ -92,7 +92,7 @@ def open_pruner(
     if any(node.op in QUANTIZERS for node in program.nodes()):
         raise ModelError("the model is quantized already. Prune the float model, and quantize the result.")
     if options.repair or options.score == "hessian":
-        split = Split.of(job.data, config.seed, vouching=_VOUCHING.of(len(job.data)))
+        split = Split(job.data).with_vouching(_VOUCHING.of(len(job.data)), config.seed)
     else:  # nothing is fitted
         split = Split(job.data, vouching=job.data.sample(_VOUCHING.most))
     job = replace(job, split=split)

@@ -20,7 +20,7 @@ from qcompiler.ir.program import Program
 from qcompiler.job.context import Pass
 from qcompiler.job.finishing import finish
 from qcompiler.job.job import Job, Progress
-from qcompiler.job.opening import open_job
+from qcompiler.job.opening import open_job, with_vouching
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
 from qcompiler.job.saved_config import config_text
@@ -72,6 +72,7 @@ def quantize(
                 details = Detailing(report, tensorboard, files)
             opener = open_synthetic_job if is_synthetic(data) else partial(open_job, may_cut=True)
             program, job = opener(model, data, settings, progress, files)
+            job = with_vouching(job)
             if details is not None:
                 details.follow(job, program)
             result = shared(job, ranks, partial(_compile, steps, program, details and details.stage))

@@ -23,7 +23,7 @@ from qcompiler.ir.model import Array, Model
 from qcompiler.ir.program import Program
 from qcompiler.job.context import Pass
 from qcompiler.job.job import Job, Progress
-from qcompiler.job.opening import open_job
+from qcompiler.job.opening import open_job, with_vouching
 from qcompiler.job.reporting import together
 from qcompiler.job.runnable import with_invented_data
 from qcompiler.log import listing
@@ -92,7 +92,7 @@ def prepare_qat(
     settings = resolve(config, options)
     steps = passes.checked(default_pipeline(settings) if pipeline is None else pipeline, settings, whole=True)
     program, job = open_job(model, data, settings, progress, Files([config]))
-    runner.run(steps, program, job)
+    runner.run(steps, program, with_vouching(job))
     for warning in job.log.warnings:
         _LOGGER.warning(warning)
     return trainable(program, job, weight_training, activation_training, job.target)

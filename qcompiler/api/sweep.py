@@ -22,10 +22,11 @@ from qcompiler.job.context import Context, Pass
 from qcompiler.job.counting import ledger_of, reordered
 from qcompiler.job.finishing import finish
 from qcompiler.job.job import Progress
-from qcompiler.job.opening import open_job
+from qcompiler.job.opening import open_job, with_vouching
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
 from qcompiler.job.runs import run_of
+from qcompiler.measure.verdict import Verdict
 from qcompiler.report.frontier import Point, Sweep
 from qcompiler.resources.limits import Limit
 from qcompiler.search import search_space
@@ -61,7 +62,7 @@ def sweep(
     with together(None, report, [config]) as files:
         paths = files.writes_in(models, "a model", (f"{number:02}.onnx" for number in range(1, points + 1)))
         program, job = open_job(model, data, settings, progress, files, may_cut=True)
-        context = runner.run(steps[: steps.index("search_bits")], program, job)
+        context = runner.run(steps[: steps.index("search_bits")], program, with_vouching(job))
         found, levels = list[Point](), list[float]()
         for amount in _amounts(program, context, key, points):
             result = _compiled(program, context, steps[steps.index("place") :], f"{key}={amount}")
@@ -75,6 +76,7 @@ def sweep(
             )
         last = result.report
         whole = Sweep(
+            verdict=_verdict(found),
             target=last.target,
             samples=last.samples,
             float_size_bytes=last.float_size_bytes,
@@ -123,9 +125,19 @@ def _compiled(program: Program, shared: Context, steps: Sequence[Pass], asked: s
     return finish(program := serialize.copy(program), runner.run(steps, program, context))
 
 
+def _verdict(points: Sequence[Point]) -> Verdict | None:
+    """That of the smallest good model, or else of the largest."""
+    chosen = next((each for each in points if each.verdict and each.verdict.level == "good"), points[-1])
+    if (verdict := chosen.verdict) is None or verdict.level != "good":
+        return verdict and replace(verdict, reason=f"No size is good. At {chosen.budget}: {verdict.reason}")
+    paste = f"--budget {chosen.budget}"
+    reason = f"The smallest good model is at {chosen.budget}. {verdict.reason}"
+    return replace(verdict, reason=reason, step=f"Compile it with {paste}.", paste=paste)
+
+
 def _point(budget: str, result: Result, **more: Any) -> Point:
     report = result.report
     if report.usage is None or report.widths is None:
         raise VerificationError("a model of the sweep was neither searched nor counted.")
-    more |= {"sqnr_db": report.sqnr_db, "agreement": report.agreement, "score": report.score}
+    more |= {"sqnr_db": report.sqnr_db, "agreement": report.agreement, "score": report.score, "verdict": report.verdict}
     return Point(budget=budget, usage=report.usage, size_bytes=report.size_bytes, widths=report.widths, **more)

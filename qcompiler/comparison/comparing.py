@@ -12,8 +12,8 @@ from qcompiler.comparison.layers import Layers
 from qcompiler.comparison.matching import match
 from qcompiler.comparison.outputs import compare_outputs
 from qcompiler.comparison.remedies import Origin
+from qcompiler.comparison.similarity import Metrics
 from qcompiler.comparison.stages import stages
-from qcompiler.comparison.tally import Metrics
 from qcompiler.comparison.twin import make_twin
 from qcompiler.config import Config
 from qcompiler.data import Dataset
@@ -26,9 +26,11 @@ from qcompiler.ir.opsets import upgrade
 from qcompiler.ir.program import Program
 from qcompiler.job.float32 import use_float32
 from qcompiler.job.job import Job, Progress, silent
+from qcompiler.job.verification import judged
 from qcompiler.log import listing
+from qcompiler.measure.errors import decibels
 from qcompiler.measure.original import Original
-from qcompiler.measure.quality import Reference, decibels
+from qcompiler.measure.quality import Reference
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
 from qcompiler.qdq import metadata
@@ -85,9 +87,11 @@ class _Comparer:
         with job.stage("compare_outputs"):
             probe = self.probe(session := Session(source, "exact"))
             execution, file_error, saturation = self.execution(probe)
-            groups = Reference(session, self.sets[0].sample(64), 1).groups if probe.samples < 8 else probe.groups
+            readings = (Reference(session, self.sets[0].sample(64), 1) if probe.samples < 8 else probe).readings
             sessions = session, Session(self.quantized, self.mode)
-            outputs = [compare_outputs(sessions, each, groups, self.metrics, self.advance(each)) for each in self.sets]
+            outputs = [
+                compare_outputs(sessions, each, readings, self.metrics, self.advance(each)) for each in self.sets
+            ]
             del session, sessions
         with job.stage("match_tensors"):
             case = self.case(probe, file_error)
@@ -110,14 +114,21 @@ class _Comparer:
             )
         measured = [
             Measurement(
-                samples=len(whole), layer_samples=len(part), outputs=ends, float_score=before, score=after, layers=rows
+                samples=len(whole),
+                layer_samples=len(part),
+                outputs=ends,
+                float_score=own.float_score,
+                score=own.score,
+                layers=rows,
             )
-            for whole, part, (ends, (before, after)), rows in zip(self.sets, parts, outputs, layers, strict=True)
+            for whole, part, (ends, own), rows in zip(self.sets, parts, outputs, layers, strict=True)
         ]
         if any(whole.has_labels and each.score is None for whole, each in zip(self.sets, measured, strict=True)):
             self.log.note("The labels are not classes of the first output, so there is no top-1.")
-        about = metadata.read(self.quantized.proto)
+        about, quality = metadata.read(self.quantized.proto), outputs[-1][1]
+        verdict = judged(quality, job)
         return Comparison(
+            verdict=verdict,
             **vars(measured[0]),
             validation=measured[1] if len(measured) > 1 else None,
             target=about.target or None if about else None,
@@ -144,7 +155,7 @@ class _Comparer:
     def execution(self, probe: Reference) -> tuple[Execution, float, float]:
         """Optimized against exact execution; the error of the latter; and the error that saturation adds."""
         exact = Reference(Session(self.quantized, "exact"), probe.data, 1)
-        exact.groups, error = probe.groups, probe.judge(exact.wanted).error
+        exact.readings, error = probe.readings, probe.judge(exact.wanted).error
         try:
             got = probe.outputs_of(Session(self.quantized))
         except LoadError as fault:

@@ -14,11 +14,11 @@ import numpy as np
 from qcompiler.comparison import remedies
 from qcompiler.comparison.matching import Match
 from qcompiler.comparison.stages import Stage
-from qcompiler.comparison.tally import power
 from qcompiler.comparison.twin import Twin
 from qcompiler.data import Dataset
 from qcompiler.fitting.live_values import live_values
 from qcompiler.ir import serialize
+from qcompiler.ir.masks import MASK_LEVEL, masked
 from qcompiler.ir.model import Array
 from qcompiler.ir.ops import INTEGER_LAYERS
 from qcompiler.ir.plan import Slot
@@ -26,7 +26,8 @@ from qcompiler.ir.program import Program, producer
 from qcompiler.job.job import Job
 from qcompiler.log import listing
 from qcompiler.measure.diagnosis import Diagnosis, Unit
-from qcompiler.measure.quality import Reference, decibels
+from qcompiler.measure.errors import decibels, power
+from qcompiler.measure.quality import Reference
 from qcompiler.qdq.emit import emit, stored_values
 from qcompiler.quantizers.activations import squared_errors
 from qcompiler.quantizers.histogram import Histogram
@@ -39,7 +40,6 @@ _MOST = 5
 _LEAST_SHARE = 0.05  # of the worst cause's error, but for saturation, which would hide what remains without it
 _RESOLUTION = 0.1
 _NOTHING = 1e-9  # as noise over signal, what float arithmetic leaves
-_MASK = -1e30
 _JUMP = 10.0
 _FAR = 4.0  # in steps; rounding with error feedback stays nearer to the nearest integers
 
@@ -68,7 +68,7 @@ def find(case: Case, job: Job, probe: Reference, file_error: float, saturation: 
     program = case.twin.program
     histograms = _histograms(program, probe.data)
     own = Reference(Session(serialize.write(program), "exact", lean=True), probe.data, 1)
-    own.groups = probe.groups
+    own.readings = probe.readings
     diagnosis = Diagnosis(own, histograms, _RESOLUTION, lambda done: job.progress(job.log.stage, done, 0))
     found = diagnosis.findings(program)
     kin = _kin(program, [each.unit for each in found])
@@ -172,7 +172,7 @@ def _of_activation(slot: Slot, histogram: Histogram | None) -> tuple[Cause, str]
             f"{histogram.high:.3g}, and {share} of them lie outside."
         )
     step, used = float(quantizer.scale), counts[values != 0].sum()
-    if low < _MASK:
+    if low <= MASK_LEVEL and masked(values).any():
         return "rounding", f"holds a mask's value, {low:.3g}, so its steps are {step:.3g} and all else becomes zero."
     lost = counts[(values != 0) & (np.abs(values) < step / 2)].sum() / max(used, 1)
     return "rounding", (

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qcompiler.comparison.matching import Match, Taps
+from qcompiler.comparison.similarity import Likeness, Metrics
 from qcompiler.comparison.stages import Stage
-from qcompiler.comparison.tally import Metrics, Tally, by_channel, plain_parts, power
 from qcompiler.comparison.twin import Twin
 from qcompiler.data import Dataset
 from qcompiler.fitting.live_values import live_values
@@ -22,7 +22,7 @@ from qcompiler.ir.layers import slot_seen, weight_axes, weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, kind, make_node
-from qcompiler.measure.quality import decibels
+from qcompiler.measure.errors import by_channel, decibels, power, unmasked
 from qcompiler.qdq.emit import emit, stored_values
 from qcompiler.quantizers.histogram import Histogram
 from qcompiler.quantizers.ranges import clipped, dynamically_quantized, real_range
@@ -61,7 +61,7 @@ class Layers:
                 before, copy, live = (got[each] for each in self.probes[name])
                 meter.update(want, before, copy, live, None if other in self.whole else real)
             advance(done := done + batch.size)
-        return tuple(self._result(meter) for meter in meters if meter.tally.count)
+        return tuple(self._result(meter) for meter in meters if meter.likeness.count)
 
     def _result(self, meter: _Meter) -> LayerComparison:
         stage, match = meter.stage, meter.match
@@ -72,9 +72,9 @@ class Layers:
             tensor=stage.tensor,
             float_tensor=match.float_tensor or None,
             rescaled=match.gain is not None,
-            similarity=meter.tally.result(),
-            own_db=meter.tally.decibels(meter.own),
-            inherited_db=meter.tally.decibels(meter.inherited),
+            similarity=meter.likeness.result(),
+            own_db=meter.likeness.decibels(meter.own),
+            inherited_db=meter.likeness.decibels(meter.inherited),
             activation=meter.activation(),
             weights=self.weights[stage.tensor],
             input=self.inputs.get(stage.tensor),
@@ -129,7 +129,7 @@ def _float_copy(program: Program, nodes: list[Node], end: Tensor) -> Tensor:
 class _Meter:
     def __init__(self, stage: Stage, slot: Slot | None, match: Match | None, metrics: Metrics) -> None:
         self.stage, self.slot, self.match = stage, slot, match or Match(stage.axes[0], "", stage.axes[0], 0.0)
-        self.tally, self.histogram = Tally(metrics), Histogram()
+        self.likeness, self.histogram = Likeness(metrics), Histogram()
         self.own = self.inherited = 0.0
         self.clipped = self.seen = 0
 
@@ -149,17 +149,17 @@ class _Meter:
         if self.slot is not None:
             after = dynamically_quantized(before) if quantizer is None else quantizer.fake(before)
             live = live if live.shape == before.shape else before
-            self.histogram.update(values := rows(live).reshape(1, -1), self.tally.runs)
+            self.histogram.update(values := rows(live).reshape(1, -1), self.likeness.runs)
             self.seen += values.size
             if quantizer is not None:
                 self.clipped += int(np.count_nonzero(rows(lost := clipped(quantizer, live))))
                 if live is not before:
                     after = np.where(clipped(quantizer, before) & ~lost, before, after)
-        want, got, ideal = plain_parts(
+        want, got, ideal = unmasked(
             match.comparable(want[kept]), *(match.in_float_units(rows(x)) for x in (after, copy))
         )
-        self.tally.update(want, got)
-        self.tally.apply_metrics(self.stage.tensor, want, got)
+        self.likeness.update(want, got)
+        self.likeness.apply_metrics(self.stage.tensor, want, got)
         self.own += power(got - ideal)
         self.inherited += power(ideal - want)
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompiler.comparison.stages import Stage
-from qcompiler.comparison.tally import by_channel, unmasked
 from qcompiler.data import Dataset
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, is_float
+from qcompiler.measure.errors import by_channel, unmasked
 from qcompiler.runtime.session import Session
 from qcompiler.runtime.taps import tapped
 
@@ -125,7 +125,7 @@ def _prints(taps: Taps, views: Sequence[View], data: Dataset) -> dict[View, _Pri
         for view in (view for view in views if values[view[0]].size):
             rows = by_channel(values[view[0]], view[1])
             shapes[view].append(rows.shape)
-            parts[view].append(unmasked(rows[np.ix_(_some(len(rows), _POSITIONS), _some(rows.shape[1], _CHANNELS))]))
+            parts[view].append(unmasked(rows[np.ix_(_some(len(rows), _POSITIONS), _some(rows.shape[1], _CHANNELS))])[0])
     return {view: _Print(shapes[view], list(_of_one_width(each))) for view, each in parts.items()}
 
 
@@ -146,7 +146,7 @@ class _Fit:
         y, x = by_channel(got, self.axis), by_channel(wanted, self.view[1])
         if x.shape != y.shape or not x.size:
             return
-        x, y = (unmasked(each[_some(len(each), _FITTED_POSITIONS)]).astype(np.float64) for each in (x, y))
+        x, y = (unmasked(each[_some(len(each), _FITTED_POSITIONS)])[0].astype(np.float64) for each in (x, y))
         sums = np.stack([each.sum(0) for each in (x, y, x * x, x * y, y * y)])
         self.even &= not self.count or sums.shape == self.sums.shape
         self.sums = self.sums + sums if self.even else self.sums.sum(1, keepdims=True) + sums.sum(1, keepdims=True)

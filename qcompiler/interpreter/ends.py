@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from qcompiler.interpreter.interpreter import Input
-from qcompiler.interpreter.ops.dtypes import at_least_float32
+from qcompiler.interpreter.ops.dtypes import at_least_float32, mask_of
 from qcompiler.ir import ops
 from qcompiler.ir import program as ir
+from qcompiler.ir.masks import MASK_LEVEL
 from qcompiler.ir.program import Program
 
 _SOFTMAXES = ("Softmax", "LogSoftmax")
@@ -32,8 +33,6 @@ _TAIL = (
     "Unsqueeze",
     "Transpose",
 )
-_MASKED = 1e3  # this far under the largest logit is a mask's doing
-_HUGE = 1e30
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,10 @@ class End:
     def signal(self, value: Any, reference: Any = None) -> Tensor:
         """What matters of the tensor's value: logits are centred, and where `reference` is masked it is zero."""
         y, guide = _dense(value), _dense(value if reference is None else reference).detach()
-        kept = guide.abs() < _HUGE
+        kept = ~mask_of(guide)
         if self.softmax_axis is None or not y.numel():
             return y.where(kept, 0)
-        kept &= guide > guide.amax(self.softmax_axis, keepdim=True) - _MASKED
+        kept &= guide > guide.amax(self.softmax_axis, keepdim=True) + MASK_LEVEL
         y, count = y.where(kept, 0), kept.sum(self.softmax_axis, keepdim=True).clamp(min=1)
         return (y - y.sum(self.softmax_axis, keepdim=True) / count).where(kept, 0)
 

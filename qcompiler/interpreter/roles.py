@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qcompiler.interpreter.graph import Graph, Node
+from qcompiler.interpreter.ops.dtypes import mask_of
 
 _ANY = range(1 << 30)
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -53,7 +54,6 @@ _REARRANGES = frozenset({
     "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
 })  # fmt: skip
 
-_MASK_LEVEL = 1e4
 _MAX_SHAPE_SIZE = 64
 
 
@@ -132,11 +132,11 @@ def _is_lone_bias(node: Node, value: Tensor | None, products: set[str]) -> bool:
     """A vector added to a product is its bias, even if it has one element or round values."""
     if node.kind != "Add" or value is None or value.ndim != 1 or products.isdisjoint(node.inputs):
         return False
-    return bool((value.abs() < _MASK_LEVEL).all())
+    return not mask_of(value).any()
 
 
 def _looks_learned(value: Tensor) -> bool:
     """Not a scalar factor, an additive mask, or a table of whole and half numbers (a mask, anchors, strides)."""
-    if value.numel() < 2 or not (value.abs() < _MASK_LEVEL).all():
+    if value.numel() < 2 or mask_of(value).any():
         return False
     return bool(value.min() == value.max() or (value.float() * 2).frac().any())

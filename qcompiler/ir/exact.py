@@ -8,7 +8,8 @@ import numpy as np
 from onnx.numpy_helper import to_array
 
 from qcompiler.ir import ops
-from qcompiler.ir.layers import LINEAR, MASK_LEVEL, weight_indices
+from qcompiler.ir.layers import LINEAR, weight_indices
+from qcompiler.ir.masks import MASK_LEVEL
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind, producer, subgraphs
 
 _SOFTMAXES = ("Softmax", "LogSoftmax")

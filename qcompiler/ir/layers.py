@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompiler.ir import ops
+from qcompiler.ir.masks import MASK_LEVEL
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, given, is_constant, is_float, kind, producer, value
 from qcompiler.ir.sharing import is_shared
 
 LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-MASK_LEVEL = -1000.0  # exp() of it is zero
 _SMALLEST_TABLE = 2048  # a smaller Gather table is anchors or the like, and saves nothing
 
 

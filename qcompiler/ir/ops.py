@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from qcompiler.ir.masks import BOUNDLESS
 from qcompiler.ir.program import Node, Tensor, given, kind, scalar
 
 INF = math.inf
@@ -91,7 +92,7 @@ def bounds(node: Node) -> tuple[float, float]:
     if kind(node) != "Clip":
         return op(node).bounds
     low, high = scalar(node, 1), scalar(node, 2)
-    return -INF if low is None or low < -1e30 else low, INF if high is None or high > 1e30 else high
+    return -INF if low is None or low < -BOUNDLESS else low, INF if high is None or high > BOUNDLESS else high
 
 
 def has_constant_bounds(clip: Node) -> bool:

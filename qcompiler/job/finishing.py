@@ -17,7 +17,7 @@ from qcompiler.job.refining import note_overrun
 from qcompiler.job.remarks import layer_report, remark
 from qcompiler.job.result import Result
 from qcompiler.job.verification import verify
-from qcompiler.measure.floors import shortfall, standing
+from qcompiler.measure.floors import holding, shortfall, standing
 from qcompiler.qdq.checking import violations
 from qcompiler.qdq.emit import emit
 from qcompiler.report.schema import Report
@@ -48,7 +48,7 @@ def finish(program: Program, context: Context) -> Result:
     if shortfall(verified.quality, config) > 0:
         raise RequirementError(f"the result misses the quality floor, with {standing(verified.quality, config)}.")
     if config.has_floor:
-        log.notes.insert(0, f"The quality floor holds, with {standing(verified.quality, config)}.")
+        log.notes.insert(0, holding(verified.quality, config))
     whole = completed(model, context)
     note_overrun(context)
     report = Report(

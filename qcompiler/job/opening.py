@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
@@ -11,6 +12,7 @@ from onnx.shape_inference import InferenceError
 from qcompiler import frontends, targets
 from qcompiler.config import Config
 from qcompiler.data import Dataset, open_data
+from qcompiler.data.dataset import FEW_SAMPLES
 from qcompiler.errors import DataError, ModelError, brief
 from qcompiler.files import Files
 from qcompiler.ir import serialize
@@ -30,9 +32,9 @@ from qcompiler.runtime.static_shapes import with_static_shapes
 from qcompiler.runtime.validation import complaint
 from qcompiler.targets.loading import descriptor_files
 
+_ENOUGH = 128
 _FLOOR_SHARE = 0.25
 _REFINEMENT = Share(0.1, 256, few=32)
-_UNFITTED, _FEWEST_TO_SPLIT = Share(1 / 8, 64), 128
 
 
 def open_job(
@@ -125,8 +127,21 @@ def _split(data: Dataset, config: Config, log: Log) -> Split:
     judging = _FLOOR_SHARE * config.has_floor
     if config.effort == "max":
         judging = max(judging, config.refinement.validation or _REFINEMENT.of(len(data)))
-    unfitted = config.is_narrow and not judging and len(data) >= _FEWEST_TO_SPLIT
-    split = Split.of(data, config.seed, judging, _UNFITTED.of(len(data)) * unfitted)
+    split = Split(data).with_judging(judging, config.seed) if judging else Split(data)
     if len(split.fitting) > MOST_SAMPLES:
-        log.note(f"Calibration uses {MOST_SAMPLES} samples, evenly spread over the {len(split.fitting)} given.")
+        log.note(f"Calibration reads at most {MOST_SAMPLES} samples, evenly spread over the {len(data)} given.")
     return split
+
+
+def with_vouching(job: Job) -> Job:
+    """With samples set aside for the figures of a compile, if there are enough: a quarter of all."""
+    config, split = job.config, job.samples
+    # Each is run twice more, which only a plain compile of a large model would notice.
+    most = 32 if config.effort == "fast" else 64
+    most = MOST_SAMPLES if config.has_floor or job.original.is_small else most * (1 + config.is_narrow)
+    # At 8 bits, few samples do more good in the ranges than in the figures. A narrow fit flatters itself far more.
+    is_needed = config.is_narrow and split.judging is None
+    if len(split.fitting) + len(split.judging or ()) < (FEW_SAMPLES if is_needed else _ENOUGH):
+        return job
+    share = Share(1 / 4 if split.judging is None else 1 / 3, most).of(len(split.fitting))
+    return replace(job, split=split.with_vouching(share, config.seed))

@@ -7,7 +7,6 @@ from qcompiler.ir.model import Model
 from qcompiler.ir.program import Node, Program, is_constant, kind
 from qcompiler.job.verification import Verified
 from qcompiler.log import Kind
-from qcompiler.measure.floors import blame, is_poor
 from qcompiler.report.schema import LayerReport
 
 
@@ -26,9 +25,6 @@ def remark(model: Model, program: Program, verified: Verified, layers: list[Laye
     if job.mode == "wide":
         text = f"This CPU's 8-bit sums clip, so it would run a '{name}' model wrongly. For it, use ort-cpu."
         log.warn(text, "sums_clip")
-    if is_poor(verified.quality):
-        floor = "A higher --min-sqnr" if job.config.has_floor else "A floor, --min-sqnr,"
-        log.warn(f"The result is far from the float model. {blame(log)}{floor} repairs what the target allows.", "far")
     if broken:
         log.warn(f"The result breaks rules of target '{name}', which may refuse it or run it wrongly.", "broken_rules")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcompiler.data import Dataset
 
@@ -28,15 +28,14 @@ class Split:
     vouching: Dataset | None = None  # held out, for the figures of the result
     training: Dataset | None = None  # what gradients learn from, where the user gave other samples for that
 
-    @classmethod
-    def of(cls, data: Dataset, seed: int, judging: float = 0.0, vouching: float = 0.0) -> Split:
-        """The shares are of all the data. Judging samples must be had; vouching ones are taken if there are any."""
-        judged = vouched = None
-        if judging:
-            data, judged = data.split(judging, seed)
-        if vouching and len(data.chunks(1)) > 1:
-            data, vouched = data.split(vouching / (1 - judging), seed)
-        return cls(data, judged, vouched)
+    def with_judging(self, share: float, seed: int) -> Split:
+        fitting, judging = self.fitting.split(share, seed)
+        return replace(self, fitting=fitting, judging=judging)
+
+    def with_vouching(self, share: float, seed: int) -> Split:
+        """Data that fills only one run of the model stays whole."""
+        fitting, vouching = self.fitting.split(share, seed) if len(self.fitting.chunks(1)) > 1 else (self.fitting, None)
+        return replace(self, fitting=fitting, vouching=vouching)
 
     @property
     def held_out(self) -> Dataset | None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from qcompiler.data.dataset import FEW_SAMPLES
 from qcompiler.errors import ModelError, VerificationError
 from qcompiler.ir.model import Model, graphs
 from qcompiler.job.job import Job
+from qcompiler.measure.floors import blame
 from qcompiler.measure.quality import Quality, Reference
+from qcompiler.measure.verdict import GOOD_DB, Verdict, Way, verdict_on
 from qcompiler.report.records import figures_of, remarks_of
 from qcompiler.runtime.session import Mode, Session
 from qcompiler.runtime.speed import latencies_ms
@@ -31,15 +34,45 @@ class Verified:
     def is_slower(self) -> bool:
         return bool(self.latency_ms and self.float_latency_ms and self.latency_ms > _SLOWER * self.float_latency_ms)
 
-    def fields(self) -> dict[str, Any]:
-        """Those of a `Measured` report, with all that the log has by now."""
+    def fields(self, way: Way | None = None) -> dict[str, Any]:
+        """Those of a `Measured` report, with the verdict, and all that the log has by now."""
         job = self.job
+        if job.samples.held_out is None:
+            text = "The figures are from samples that it was fitted on, as there were too few to hold any out."
+            is_safe = (
+                self.quality.level_db >= GOOD_DB and self.quality.samples >= FEW_SAMPLES and not job.config.is_narrow
+            )
+            (job.log.note if is_safe else job.log.doubts.append)(text)
         own = {
+            "verdict": judged(self.quality, job, way),
             "target": job.target.name,
             "held_out": job.samples.held_out is not None,
             "seconds": dict(job.log.seconds),
         }
         return own | figures_of(self.quality) | remarks_of(job.log)
+
+
+def judged(quality: Quality, job: Job, way: Way | None = None) -> Verdict:
+    """The verdict, which is a warning too unless it is good. A floor is no way out where widths cannot grow."""
+    if quality.label_fault:
+        job.log.warn(f"Top-1 says nothing, as the labels cannot be right. {quality.label_fault}", "labels")
+    is_stuck = not job.target.runtime.float_fallback or job.config.budget is not None
+    verdict = verdict_on(quality, job.log.doubts, way or ("training" if is_stuck else "floor"), blame(job.log))
+    if verdict.level != "good":
+        job.log.warn(str(verdict), verdict.kind)
+    return verdict
+
+
+def verdict_after_training(quality: Quality | None, top1: float | None, job: Job) -> Verdict:
+    """`quality` is against the teacher, if there is one. What labels have taught need not be the teacher's answer."""
+    if quality is None:
+        scored = "" if top1 is None else f"Top-1 is {top1:.1f}% on held-out samples. "
+        step = "Run `qcompiler compare` with the float model, or give that as --teacher."
+        return Verdict("check it", f"{scored}There was no float model to hold the result against.", step)
+    if quality.drop is not None and quality.drop <= 0 and not quality.label_fault and len(quality.outputs) == 1:
+        reason = f"Top-1 is {quality.score:.1f}% on held-out samples, and the teacher's {quality.float_score:.1f}%."
+        return Verdict("good", reason, "Try it in its runtime.")
+    return judged(quality, job, "training")
 
 
 def verify(

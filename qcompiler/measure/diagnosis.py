@@ -14,7 +14,8 @@ import numpy as np
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program, producer
 from qcompiler.log import Suspect
-from qcompiler.measure.quality import Reference, decibels
+from qcompiler.measure.errors import decibels
+from qcompiler.measure.quality import Reference
 from qcompiler.qdq.emit import emit, stored_values
 from qcompiler.quantizers.activations import noise_share
 from qcompiler.quantizers.histogram import Histogram

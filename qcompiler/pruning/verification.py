@@ -8,7 +8,6 @@ from qcompiler.errors import VerificationError
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array, Model
 from qcompiler.job.verification import verify
-from qcompiler.measure.floors import is_poor
 from qcompiler.pruning.costs import counted
 from qcompiler.pruning.options import Keep, Key
 from qcompiler.pruning.pruner import Pruner
@@ -32,9 +31,6 @@ def report_on(model: Model, pruner: Pruner, keep: Keep, kept: Array) -> PruningR
     elif verified.is_slower:
         text = "The result is slower than the original on this CPU. Try --channel-group 16, or a limit on macs."
         log.warn(text, "slower_pruned")
-    if is_poor(verified.quality):
-        more = "Keep more, give more data" if options.repair else "Keep more, leave the repair on"
-        log.warn(f"The result is far from the original. {more}, or train it with `qcompiler finetune`.", "far_pruned")
 
     def footprint(of: Model, counts: Mapping[Key, int], latency_ms: float | None) -> Footprint:
         return Footprint(
@@ -42,7 +38,7 @@ def report_on(model: Model, pruner: Pruner, keep: Keep, kept: Array) -> PruningR
         )
 
     return PruningReport(
-        **verified.fields(),
+        **verified.fields("pruning"),
         method="function" if callable(options.score) else options.score,
         repaired="repair" in log.seconds,
         fitted_samples=len(job.data) if options.repair or options.score == "hessian" else 0,

@@ -19,6 +19,7 @@ _SHRINKS = np.r_[1, 0.995, 0.99, 0.98, np.geomspace(0.96, 1 / 64, 80)]
 # Rounding errors cancel in the next layer's sums, while clipping errors all point one way and hit the strongest
 # signals. So on a fine grid, where room is cheap, they count more.
 _CLIP_WEIGHT = 4.0
+_TAIL, _LIGHT = 800, 3.8  # the fewest values that tell a tail's exponent, and the exponent from which it is harmless
 
 Cost = Callable[[Array, Array], Array]  # of each candidate's scale and zero point
 Weigh = Callable[[Array, Array], Array]  # (values, how often each occurs) → how much each counts
@@ -99,6 +100,24 @@ def noise_share(histogram: Histogram, quantizer: Quantizer) -> float:
     """The power of the quantizer's error over that of the tensor."""
     values, counts = histogram.points()
     return float(squared_errors(histogram, quantizer) @ counts / max(values**2 @ counts, 1e-300))
+
+
+def unseen_noise(histogram: Histogram) -> float:
+    """What clipping at the largest value seen will cost on new data, as noise over signal, if the tail is a power law.
+
+    Hill's estimate a of its exponent comes from the largest values. One value in as many as were seen will pass the
+    largest, R, and by a mean square of 2R² / (a − 1)(a − 2).
+    """
+    values, counts = histogram.points()
+    order = np.argsort(-np.abs(values))
+    sizes, counts = np.abs(values[order]), counts[order]
+    top = int(np.searchsorted(np.cumsum(counts), min(counts.sum() / 32, max(counts.sum() / 100, 100)))) + 1
+    if histogram.discrete or counts.sum() < _TAIL or top >= len(sizes) or not sizes[top]:
+        return 0.0
+    exponent = max(1 / max(np.average(np.log(sizes[:top] / sizes[top]), weights=counts[:top]), 1e-9), 2.1)
+    return (
+        0.0 if exponent > _LIGHT else float(2 * sizes[0] ** 2 / (exponent - 1) / (exponent - 2) / (sizes**2 @ counts))
+    )
 
 
 def squared_errors(histogram: Histogram, quantizer: Quantizer) -> Array:

@@ -59,7 +59,7 @@ def _remedy(kind: Kind, now: Situation) -> tuple[str, str]:
         case "far" if now.worst_db is not None:
             floor = max(GOOD_DB, 5 * math.ceil(now.worst_db / 5 + 0.5))
             return "With this floor, the worst tensors are repaired until it holds.", f"--min-sqnr {floor}"
-        case "far_pruned":
+        case "untrained":
             words = now.run.command if now.run else ()
             data = words[words.index("--data") + 1] if "--data" in words else "DATA"
             command = ["qcompiler", "finetune", output, "--data", data, "--teacher", model, "-o", "trained.onnx"]

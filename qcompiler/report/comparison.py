@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from qcompiler.measure.tally import OutputQuality
 from qcompiler.report.records import Paged, Record
 from qcompiler.report.run import Run
 from qcompiler.report.tables import filled_table, labelled, size
@@ -40,6 +41,7 @@ class OutputComparison(_Finite):
     similarity: Similarity | None  # None for an integer output
     worst_channels_db: float | None
     agreement: float | None  # percent of equal predictions, or of an integer output's elements
+    quality: OutputQuality | None = None  # as every command measures it
 
 
 class Distribution(_Finite):
@@ -142,7 +144,7 @@ class Comparison(Measurement, Paged):
     run: Run | None = None  # from `job.runs.run_of`
 
     def __str__(self) -> str:
-        parts = [labelled(_verdict(self), _LABELS), _outputs(self), _layers(self), *_findings(self)]
+        parts = [labelled(_heading(self), _LABELS), _outputs(self), _layers(self), *_findings(self)]
         return "\n\n".join(filter(None, [*parts, labelled(self._remarks(), _LABELS)]))
 
     def __repr__(self) -> str:
@@ -153,7 +155,8 @@ def _sets(found: Comparison) -> list[tuple[str, Measurement]]:
     return [("", found)] if found.validation is None else [("calibration", found), ("validation", found.validation)]
 
 
-def _verdict(found: Comparison) -> Iterator[tuple[str, str]]:
+def _heading(found: Comparison) -> Iterator[tuple[str, str]]:
+    yield from found._verdict()
     counts = " and ".join(f"{each.samples} {name}".strip() for name, each in _sets(found))
     yield "Compared", f"{found.session} against float on {counts} samples"
     yield "Size", f"{size(found.float_size_bytes)} → {size(found.size_bytes)}"

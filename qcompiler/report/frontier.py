@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Literal
 
-from qcompiler.errors import printable
 from qcompiler.ir.plan import Bits
+from qcompiler.measure.verdict import Verdict
 from qcompiler.report.records import Paged, Record
 from qcompiler.report.run import Run
-from qcompiler.report.tables import count, filled_table, size
+from qcompiler.report.tables import count, filled_table, labelled, size
 from qcompiler.resources.ledger import Usage
 
 _HEADS = ["Budget", "Mean bits", "Weights", "Activations", "BOPS", "File", "SQNR dB", "Agreement", "Score", "Model"]
@@ -26,6 +26,7 @@ class Point(Record):
     widths: dict[str, Bits]
     on_frontier: bool = True  # no other point is as small and closer to float
     file: str | None = None
+    verdict: Verdict | None = None
 
 
 class Sweep(Paged):
@@ -48,8 +49,7 @@ class Sweep(Paged):
         ]
         if not all(point.on_frontier for point in self.points):
             lines.append("* A smaller model is as good.")
-        lines += [f"Note: {printable(note)}" for note in self.notes]
-        return "\n".join([*lines, *(f"Warning: {printable(warning)}" for warning in self.warnings)])
+        return "\n".join([*lines, labelled([*self._verdict(), *self._remarks()])])
 
     def __repr__(self) -> str:
         return str(self)

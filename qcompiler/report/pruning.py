@@ -70,6 +70,7 @@ class PruningReport(Measured):
         removed, total = sum(each.channels - each.kept for each in cut), sum(each.channels for each in self.layers)
         how = f"by {'your function' if self.method == 'function' else self.method} scores"
         how += ", then repaired" if self.repaired else ", with no repair"
+        yield from self._verdict()
         yield "Pruned", f"{removed} of {total} channels, in {len(cut)} of {len(self.layers)} layers, {how}"
         yield "Checked", f"ONNX checker; ONNX Runtime against the original on {self._samples}"
         yield from self._quality()

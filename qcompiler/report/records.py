@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from qcompiler.log import Kind, Log
-from qcompiler.measure.quality import OutputQuality, Quality
+from qcompiler.measure.quality import Quality
+from qcompiler.measure.tally import OutputQuality
+from qcompiler.measure.verdict import Verdict
 from qcompiler.version import __version__
 
 FORMAT_VERSION = 1
@@ -28,13 +30,19 @@ class Paged(Record):
 
     format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     version: str = __version__
+    verdict: Verdict | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     warning_kinds: dict[str, Kind] = {}  # by text
 
+    def _verdict(self) -> Rows:
+        if self.verdict is not None:
+            yield "Verdict", f"{self.verdict.level.upper()}. {self.verdict.reason}"
+            yield "Next", self.verdict.step
+
     def _remarks(self) -> Rows:
         yield from (("Note", text) for text in self.notes)
-        yield from (("Warning", text) for text in self.warnings)
+        yield from (("Warning", text) for text in self.warnings if text != str(self.verdict))
 
     def _repr_html_(self) -> str:
         return Paged._framed(self)
@@ -73,12 +81,7 @@ class Measured(Paged):
     def _quality(self) -> Rows:
         outputs = sorted(self.outputs, key=lambda output: output.worst_channels_db or 0)
         for output in outputs[:MOST_LINES]:
-            whole, worst = output.sqnr_db, output.worst_channels_db
-            figures = [] if whole is None else [f"SQNR {whole:.1f} dB"]
-            if whole is not None and worst is not None and worst < whole - 1:
-                figures.append(f"{worst:.1f} dB in its worst channels")
-            figures += [] if output.agreement is None else [f"agreement {output.agreement:.1f}%"]
-            yield "Quality", f"'{output.name}': {', '.join(figures)}"
+            yield "Quality", f"'{output.name}': {', '.join(output.figures)}"
         if len(outputs) > MOST_LINES:
             yield "Quality", f"and {len(outputs) - MOST_LINES} better outputs"
         if self.score is not None:

@@ -56,6 +56,7 @@ class Report(Measured):
 
 
 def _rows(report: Report) -> Rows:
+    yield from report._verdict()
     yield "Target", f"{report.target}, opset {report.opset}"
     yield "Checked", f"ONNX checker; {report.session} against float on {report._samples}"
     count = len(report.violations)

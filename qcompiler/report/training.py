@@ -58,7 +58,7 @@ class TrainingReport(Paged):
         rows.append(("Loss", f"{self.before.loss:.4g} → {self.after.loss:.4g}"))
         if 0 < self.kept_step < self.steps:
             rows.append(("Note", f"The result is from step {self.kept_step}, which did better than the last."))
-        return [*rows, *self._remarks()]
+        return [*self._verdict(), *rows, *self._remarks()]
 
 
 _DONE = {"flip": "mirrored", "shift": "shifted"}

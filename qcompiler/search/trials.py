@@ -11,14 +11,16 @@ import numpy as np
 
 from qcompiler.fitting.fitter import Fitter
 from qcompiler.ir import serialize
+from qcompiler.ir.masks import masked
 from qcompiler.ir.model import Array, Model
 from qcompiler.ir.plan import Bits, Choice, Slot
 from qcompiler.ir.program import Program
 from qcompiler.ir.quantizer import Quantizer
 from qcompiler.job.context import Context
 from qcompiler.measure.distances import users_distance
+from qcompiler.measure.errors import decibels
 from qcompiler.measure.floors import shortfall
-from qcompiler.measure.quality import Quality, decibels
+from qcompiler.measure.quality import Quality
 from qcompiler.qdq.emit import emit
 from qcompiler.runtime.session import Session
 from qcompiler.runtime.store import digest
@@ -131,10 +133,10 @@ class TrialQuality:
     def holds(self, pick: Pick) -> bool:
         """Whether it meets the floor, finished or not: the better is handed over. Its `error` must be known."""
         config = self.context.config
-        if shortfall(self.quick[pick], config) <= 0:
+        if shortfall(self.quick[pick], config, margin=1) <= 0:
             return True
         finished = self.trials.refits and self.context.reference.judge(self._outputs(pick, finished=True))
-        return bool(finished and shortfall(finished, config) <= 0)
+        return bool(finished and shortfall(finished, config, margin=1) <= 0)
 
     def _outputs(self, pick: Pick, finished: bool) -> Outputs:
         model = self.trials.model(self.choices.widths(pick), finished)
@@ -161,7 +163,7 @@ def _aligned(wanted: Outputs, got: Outputs) -> Outputs:
         if not alike or sides[0][0].dtype != np.float32 or not sides[0][0].ndim:
             continue
         want, have = map(np.concatenate, sides)
-        if len(want) >= _LEAST_ROWS and all(np.abs(each).max(initial=0) < 1e15 for each in (want, have)):
+        if len(want) >= _LEAST_ROWS and not (masked(want).any() or masked(have).any()):
             have -= have.mean(0)
             gain = float((have * want).sum(dtype=np.float64) / max(np.square(have).sum(dtype=np.float64), 1e-300))
             parts = np.split(have * np.float32(gain) + want.mean(0), np.cumsum(list(map(len, sides[0])))[:-1])

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from qcompiler.errors import VerificationError
 from qcompiler.interpreter.batches import on_device
 from qcompiler.ir.model import Array, Model
-from qcompiler.measure.quality import decibels
+from qcompiler.measure.errors import decibels, noise_share
 from qcompiler.runtime.session import Session, is_random
 from qcompiler.training.module import QuantizedModule
 from qcompiler.training.writeback import as_array, evaluating
@@ -46,17 +45,9 @@ def _disagreement(module: QuantizedModule, written: list[Any], feeds: Mapping[st
     for name, output in zip(module.output_names, written, strict=True):
         if isinstance(output, np.ndarray) and output.dtype.kind == "f":
             allowed = _SAME if module.is_float32 and output.dtype.itemsize > 2 else 100 * _SAME
-            distance, rounding = _distance(output, own[name]), _distance(output, smooth[name], own[name])
-            if distance is not None and rounding is not None and distance > max(allowed, _TIES * rounding):
+            got, unrounded = as_array(own[name]), as_array(smooth[name])
+            if not output.shape == got.shape == unrounded.shape:  # as a tie can make them for detections
+                continue
+            if (distance := noise_share(output, got)) > max(allowed, _TIES * noise_share(got, unrounded)):
                 return f"{decibels(distance):.1f} dB at output '{name}'"
     return None
-
-
-def _distance(output: Array, got: Tensor, wanted: Tensor | None = None) -> float | None:
-    """Noise over the signal of `output`. None where the shapes differ, as a tie can make them for detections."""
-    first, second = as_array(got), output if wanted is None else as_array(wanted)
-    if not first.shape == second.shape == output.shape:
-        return None
-    counted = np.abs(output.astype(np.float64)) < 1e30
-    noise = np.nan_to_num(first[counted].astype(np.float64) - second[counted], nan=1e30, posinf=1e30, neginf=1e30)
-    return float(np.square(noise).sum() / max(np.square(output[counted], dtype=np.float64).sum(), 1e-20))

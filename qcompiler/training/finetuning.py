@@ -14,7 +14,7 @@ from qcompiler.errors import ConfigError, DataError, ModelError
 from qcompiler.interpreter.batches import Batches
 from qcompiler.interpreter.ops.dtypes import as_tensor
 from qcompiler.ir.model import Array, Model
-from qcompiler.measure.quality import Reference, top1
+from qcompiler.measure.quality import Quality, Reference
 from qcompiler.report.training import Validation
 from qcompiler.runtime.session import Mode, Session
 from qcompiler.training.augmentation import KINDS, Augmentation, are_images
@@ -48,7 +48,9 @@ class Finetuning:
             renamed = _Renamed(teacher[1], dict(zip(module.input_names, teacher[0].input_names, strict=True)))
             self._taught = taught = Reference(renamed, held_out, batch_size)
             imitations = tuple(
-                Imitation.fitting(heads[index], head, [batch[index] for batch in taught.wanted], taught.groups[index])
+                Imitation.fitting(
+                    heads[index], head, [batch[index] for batch in taught.wanted], taught.readings[index].groups
+                )
                 for index, head in _heads(teacher[0], taught).items()
                 if index in heads
             )
@@ -120,6 +122,11 @@ class Finetuning:
         """How the file does, in the session that its user would run."""
         return self._validation(Reference(Session(model, self._mode), self._own.data, self._own.batch_size).wanted)
 
+    def quality(self, model: Model) -> Quality | None:
+        """Against the teacher, if there is one."""
+        runs = Reference(Session(model, self._mode), self._own.data, self._own.batch_size).wanted
+        return None if self._taught is None else self._taught.judge(runs)
+
     def _validation(self, runs: list[list[Array]]) -> Validation:
         objective, names = self.objective, self._own.names
         teacher_runs = self._taught.wanted if self._taught else [[] for _ in runs]
@@ -151,7 +158,8 @@ class Finetuning:
             predicted = output > (0.5 if own.head.squashed else 0)
             return float(np.mean(predicted.ravel() == (labels.ravel() > 0.5))) * len(labels)
         classes = labels.reshape(output.shape).argmax(own.axis) if labels.size == output.size else labels
-        return (top1(output.argmax(own.axis), classes) or 0.0) / 100 * len(labels)
+        predicted = output.argmax(own.axis).ravel()
+        return float(np.mean(predicted == classes.ravel())) * len(labels) if predicted.size == classes.size else 0.0
 
 
 class _Renamed(Session):

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompiler.errors import DataError, ModelError
+from qcompiler.interpreter.ops.dtypes import mask_of
+from qcompiler.ir.masks import masked
 from qcompiler.ir.model import Array
 from qcompiler.training.module import QuantizedModule
 
@@ -138,7 +140,7 @@ class Imitation:
             )
         kind = self.head.kind if self.teacher.kind == "values" else self.teacher.kind
         if kind == "values":
-            error = torch.where(wanted.abs() < 1e30, got - wanted, 0)  # a mask's value is not signal
+            error = torch.where(mask_of(wanted), 0, got - wanted)
             return (error.square() * self.weights.to(got.device)).mean()
         axis = self.head.axis if self.head.kind == "classes" else self.teacher.axis
         pair = [
@@ -182,5 +184,5 @@ def _squeezed(shape: Sequence[int] | Array) -> list[int]:
 
 def _power(batches: Sequence[Array]) -> float:
     values = np.concatenate([batch.ravel() for batch in batches]).astype(np.float64)
-    values = values[np.abs(values) < 1e30]
+    values = values[~masked(values)]
     return float(np.square(values).sum() / max(values.size, 1)) or 1.0

@@ -3,7 +3,8 @@ import pytest
 
 from qcompiler.data import InputSpec, open_data
 from qcompiler.ir.model import Model
-from qcompiler.measure.quality import Reference, top1
+from qcompiler.measure.quality import Reference, Scorecard
+from qcompiler.measure.readings import reading_of
 from qcompiler.runtime.session import Session
 from tests.graphs import model
 
@@ -54,4 +55,7 @@ def test_integer_outputs_are_compared_for_equality():
     ],
 )
 def test_top1_reads_the_usual_forms(output, labels, want):
-    assert top1(np.array(output), np.array(labels)) == want
+    output, labels = np.array(output), np.array(labels)
+    card = Scorecard([reading_of("y", [output], labels)])
+    card.update([output], [output], 2, labels)
+    assert card.result().score == want

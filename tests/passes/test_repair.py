@@ -165,7 +165,7 @@ def test_a_width_that_was_asked_for_stands_without_a_floor():
     before = chain()
     report = qc.quantize(before, samples(before, 128), weight_bits=2).report
     assert all(layer.weights.startswith("int2") for layer in report.layers)
-    assert any("far from the float model. The worst tensors are 'w" in text for text in report.warnings)
+    assert any("far from the float model" in text and "The worst tensors are 'w" in text for text in report.warnings)
 
 
 def test_a_floor_that_holds_changes_nothing():

@@ -10,6 +10,8 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from qcompiler.ir.masks import masked
+
 # torch has no arithmetic on sub-byte or wide unsigned integers, and gloo cannot send int16: wider types hold them.
 DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
@@ -70,3 +72,8 @@ def number_or_tensor(operand: Tensor) -> Any:
 
 def at_least_float32(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float64 else x.float()
+
+
+def mask_of(value: Tensor) -> Tensor:
+    """Where `ir.masks.masked` holds."""
+    return torch.as_tensor(masked(at_least_float32(value.detach()).cpu().numpy()), device=value.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from qcompiler.measure.quality import BEST_DB
+from qcompiler.measure.errors import BEST_DB
 from qcompiler.report.comparison import ActivationQuantizer, Comparison, LayerComparison
 from qcompiler.report.page import charts
 from qcompiler.report.page.parts import Cell, Chart, Column, Drawer, Row, Section, Snippet, Tone, number, table

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qcompiler.ir.plan import Timeline
-from qcompiler.measure.quality import OutputQuality
+from qcompiler.measure.tally import OutputQuality
 from qcompiler.report.advice import Situation, advised
 from qcompiler.report.comparison import Comparison, Measurement
 from qcompiler.report.details import DetailedReport, DetailedTraining, Details

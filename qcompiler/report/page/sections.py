@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 import tomlkit
 
 from qcompiler.log import Event
-from qcompiler.measure.quality import BEST_DB, OutputQuality
+from qcompiler.measure.errors import BEST_DB
+from qcompiler.measure.tally import OutputQuality
 from qcompiler.report.advice import Advice
 from qcompiler.report.comparison import Comparison
 from qcompiler.report.page import charts, layers
