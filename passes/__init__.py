@@ -13,6 +13,7 @@ from qcompiler.passes.correct_activation_biases import CorrectActivationBiases
 from qcompiler.passes.correct_biases import CorrectBiases
 from qcompiler.passes.correct_second_moments import CorrectSecondMoments
 from qcompiler.passes.fit_ranges import FitRanges
+from qcompiler.passes.flatten_gathers import FlattenGathers
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
 from qcompiler.passes.place import Place
 from qcompiler.passes.quantize_biases import QuantizeBiases
@@ -36,6 +37,7 @@ STANDARD: tuple[Pass, ...] = (
     Canonicalize(),
     ApplyRules(),
     FoldBatchNorm(),
+    FlattenGathers(),
     CollapseLinear(),
     CollapseResiduals(),
     RescaleBoundedRelus(),

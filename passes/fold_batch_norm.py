@@ -121,7 +121,7 @@ def _fold_forward(program: Program, node: Node, affine: Affine) -> bool:
 def _as_depthwise(program: Program, node: Node, affine: Affine, context: Context) -> bool:
     """In the middle of a CNN, that keeps it on integer kernels, with a scale for each channel."""
     x, (gain, offset) = node.inputs[0], affine
-    own_kernel = any("BatchNormalization" in members.ops for members in context.target.sets.values())
+    own_kernel = (members := context.matcher.treatment(node)) is not None and "BatchNormalization" in members.ops
     if rank(x) not in (3, 4) or own_kernel or (producer(x) is None and context.target.runtime.float_fallback):
         return False
     weight = program.constant(f"{node.name}.weight", gain.astype(np.float32).reshape(-1, *[1] * (len(x.shape) - 1)))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompiler.fitting.placement import placed
 from qcompiler.ir import ops
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, Tensor
 from qcompiler.job.context import Context, Pass
-from qcompiler.passes.place import placed
 from qcompiler.quantizers.activations import fit_activation, noise_share
 from qcompiler.quantizers.histogram import Histogram
 

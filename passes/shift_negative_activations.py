@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompiler.fitting.placement import placed
 from qcompiler.ir import ops, serialize
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, kind
 from qcompiler.job.context import Context, Pass
-from qcompiler.passes.place import placed
 from qcompiler.quantizers import grids
 from qcompiler.quantizers.histogram import Histogram
 

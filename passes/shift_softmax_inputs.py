@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompiler.fitting.placement import placed
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.program import Node, Program
 from qcompiler.job.context import Context, Pass
-from qcompiler.passes.place import placed
 from qcompiler.quantizers.histogram import Histogram
 
 

@@ -19,7 +19,7 @@ from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind
 from qcompiler.ir.quantizer import Quantizer
 from qcompiler.targets.format_rules import misfit, width
-from qcompiler.targets.matching import Kernel, Matcher
+from qcompiler.targets.matching import Kernel, Matcher, outgrows
 from qcompiler.targets.schema import Formats, OpSet, Target
 
 _INTEGER_OPS = ("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
@@ -140,7 +140,7 @@ def _activation_offers(subject: Subject, tensor: Tensor, readers: list[Node]) ->
     own = own or [each for each in taken if each.quantize in ("both", "inputs", "between")]
     if not own or any(each.grid != "own" or each.quantize == "through" for each in (*made, *taken)):
         own = list(subject.matcher.treatments.values())
-    return subject.offers(name for each in own for name in each.activations)
+    return subject.offers(name for each in own for name in (*each.activations, *each.second_operand))
 
 
 def _input_bits(subject: Subject) -> Findings:
@@ -150,6 +150,16 @@ def _input_bits(subject: Subject) -> Findings:
             if slot and slot.quantizer and (bits := width(slot.quantizer)) not in treatment.input_bits:
                 accepted = " or ".join(map(str, treatment.input_bits))
                 yield kernel.head, f"input '{slot.tensor}' has {bits} bits, not {accepted}"
+
+
+def _mixed_widths(subject: Subject) -> Findings:
+    for kernel, _ in () if subject.target.runtime.mixed_widths else subject.treated():
+        read = [subject.seen(node, t) for node, t in (*kernel.inputs, *kernel.constants(subject.program))]
+        written = [slot for slot in subject.outputs(kernel) if slot.readers is None]
+        widths = {slot.format.storage_bits: slot.tensor for slot in (*read, *written) if slot}
+        if kernel.inputs and written and None not in read and len(widths) > 1:
+            both = " and ".join(f"'{name}' has {bits} bits" for bits, name in widths.items())
+            yield kernel.head, f"{both}, and a kernel has one width: convert one with a second quantizer"
 
 
 def _dynamic_scale(subject: Subject) -> Findings:
@@ -173,6 +183,25 @@ def _weight_format(subject: Subject) -> Findings:
                 yield node, f"weight '{weight.name}' {text}"
 
 
+def _weight_only(subject: Subject) -> Findings:
+    for kernel, treatment in () if subject.target.runtime.any_weight_only else subject.treated():
+        node = kernel.head
+        for weight in (node.inputs[index] for index in weight_indices(node)):
+            slot, axes = subject.seen(node, weight), weight_axes(node, weight.values)
+            if slot is None or slot_seen(subject.program, node, node.inputs[0]):
+                continue
+            if misfit(slot, subject.offers(treatment.weight_only), _integers(slot, weight), axes):
+                yield node, f"weight '{weight.name}' is {slot.format}, which the target has only for a quantized input"
+
+
+def _partial_block(subject: Subject) -> Findings:
+    tensors = subject.program.tensors()
+    for slot in () if subject.target.runtime.partial_blocks else subject.program.plan.of("weight", "constant"):
+        tensor, size = tensors[slot.tensor], slot.quantizer.block_size if slot.quantizer else 0
+        if size and (length := tensor.shape[slot.axis]) % size:
+            yield tensor.outputs[0], f"'{slot.tensor}' has blocks of {size} along {length} values, so the last is short"
+
+
 def _constant_format(subject: Subject) -> Findings:
     for kernel, treatment in subject.treated():
         own = treatment.constants if treatment.grid == "own" else ()  # a shared grid is an activation's
@@ -183,6 +212,10 @@ def _constant_format(subject: Subject) -> Findings:
             axes = (slot.quantizer.axis, slot.quantizer.axis)  # the op table knows the axes of weights only
             if text := misfit(slot, offers, _integers(slot, constant), axes):
                 yield node, f"constant '{constant.name}' {text}"
+        for constant in kernel.parameters if treatment.parameters else ():
+            slot, offers = subject.seen(kernel.head, constant), subject.offers(treatment.parameters)
+            if slot is not None and (text := misfit(slot, offers, _integers(slot, constant))):
+                yield kernel.head, f"constant '{constant.name}' {text}"
 
 
 def _integers(slot: Slot, tensor: Tensor) -> Array | None:
@@ -267,7 +300,11 @@ def _fusion(subject: Subject) -> Findings:
         layer = Layer.of(subject.program, kernel.head)
         for node, follower in pairwise(kernel.nodes):
             parted = node.outputs[0].name in subject.slots and subject.kernel_of[follower.name].head is follower
-            if parted and not (layer and follower is layer.bias_add):
+            output = subject.slots.get(follower.outputs[0].name)
+            if not subject.target.runtime.clamps_in_kernels and outgrows(output, follower):
+                if not parted:
+                    yield node, f"the grid after '{follower.name}' reaches beyond its bounds, so the two cannot fuse"
+            elif parted and not (layer and follower is layer.bias_add):
                 yield (
                     node,
                     f"its output is quantized, which keeps it from fusing with {kind(follower)} '{follower.name}'",
@@ -297,6 +334,9 @@ def _unquantized(subject: Subject) -> Findings:
         read = weights if treatment.weights else []
         if mode in ("both", "inputs") and kernel.inputs:
             read = read + kernel.inputs + (kernel.constants(subject.program) if treatment.constants else [])
+            read += [(head, tensor) for tensor in kernel.parameters if treatment.parameters]
+        elif treatment.constants and not weights and subject.target.runtime.integers_only:
+            read = kernel.constants(subject.program)
         missing = [tensor for node, tensor in read if not subject.seen(node, tensor) and _has_range(tensor)]
         if mode in ("both", "outputs") and (kernel.inputs or weights):
             missing += [
@@ -318,8 +358,11 @@ RULES: dict[str, Callable[[Subject], Findings]] = {
     "qdq_form": _qdq_form,
     "activation_format": _activation_format,
     "input_bits": _input_bits,
+    "mixed_widths": _mixed_widths,
     "dynamic_scale": _dynamic_scale,
     "weight_format": _weight_format,
+    "weight_only": _weight_only,
+    "partial_block": _partial_block,
     "constant_format": _constant_format,
     "bias": _bias,
     "shared_grid": _shared_grid,

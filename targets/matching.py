@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+
+import numpy as np
 
 from qcompiler.ir import ops
 from qcompiler.ir.layers import Layer, weight_indices
+from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind
-from qcompiler.ir.quantizer import Format
+from qcompiler.ir.quantizer import Format, Quantizer
 from qcompiler.targets.predicates import holds
 from qcompiler.targets.schema import Fusion, OpSet, Target
+
+DEFAULT_BITS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,12 @@ class Kernel:
         skipped = {self.head.inputs[index].name for index in weight_indices(self.head)}
         read = [(n, t) for n in self.nodes if not (layer and n is layer.bias_add) for t in ops.data_inputs(n)]
         return [(node, t) for node, t in read if is_constant(t) and is_float(t) and t.name not in skipped]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The first node's gain, slope or exponent, where that is a float constant."""
+        given = self.head.inputs[1:2] if kind(self.head) in ops.PARAMETRIC else []
+        return [tensor for tensor in given if is_constant(tensor) and is_float(tensor)]
 
 
 class Matcher:
@@ -127,6 +138,27 @@ class Matcher:
 def _with_bias(program: Program, node: Node) -> list[Node]:
     layer = Layer.of(program, node)
     return [node, layer.bias_add] if layer and layer.bias_add is not None else [node]
+
+
+def dictated(makers: Iterable[Kernel], format: Format) -> Quantizer | None:
+    """The grid that one of these kernels gives its output at the format's width, if any does."""
+    for kernel in makers:
+        for fixed in kernel.last_treatment.fixed_outputs if kernel.last_treatment else ():
+            if fixed.bits == format.bits:
+                negative = fixed.zero_point < 0 or (not fixed.zero_point and ops.bounds(kernel.nodes[-1])[0] < 0)
+                signed = negative if format.signed is None else format.signed
+                scale, zero_point = np.array(fixed.scale, np.float32), np.array(fixed.zero_point)
+                return Quantizer(scale, zero_point, *format.levels(signed), signed)
+    return None
+
+
+def outgrows(slot: Slot | None, node: Node) -> bool:
+    """Whether `node` is a Relu or a Clip, and the grid of its output reaches beyond its bounds."""
+    if slot is None or slot.quantizer is None or slot.quantizer.axis is not None or kind(node) not in ("Relu", "Clip"):
+        return False
+    grid, (low, high) = slot.quantizer, ops.bounds(node)
+    bottom, top = grid.dequantize(np.array([grid.low, grid.high]))
+    return bool(bottom < low or top > high)
 
 
 def method_of(format: Format) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from qcompiler.ir import ops
 from qcompiler.ir.layers import weight_indices
-from qcompiler.ir.program import Node, is_constant, kind, producer, scalar, value
+from qcompiler.ir.program import Node, is_constant, kind, producer, rank, scalar, value
 
 
 def _depthwise(node: Node) -> bool:
@@ -48,10 +48,13 @@ PREDICATES: dict[str, Callable[[Node], bool]] = {
     "depthwise": _depthwise,
     "weighted": lambda node: bool(weight_indices(node)),
     "constant_operand": lambda node: any(map(is_constant, ops.data_inputs(node))),
+    "by_number": lambda node: scalar(node, 1) is not None,
     "relu6": lambda node: ops.bounds(node) == (0, 6),
     "keeps_zero": _keeps_zero,
     "zero_padding": lambda node: kind(node) == "Pad" and ops.pads_with_zero(node),
     "whole_input": _whole_input,
+    "constant_padding": lambda node: kind(node) == "Pad" and node.attrs.get("mode", "constant") == "constant",
+    "feature_map": lambda node: rank(node.inputs[0]) in (3, 4) and producer(node.inputs[0]) is not None,
     "input_gain": _input_gain,
     "shift": _shift,
     "shifted_padding": _shifted_padding,

@@ -76,6 +76,8 @@ class Formats(Document):
     """Packed integers are cast to 8 bits before DequantizeLinear."""
     channel_group: Many[Annotated[int, Field(ge=1)]] = (1,)
     """A weight's output channels are stored in whole groups of this many: one number, or one for each of `bits`."""
+    on_request: bool = False
+    """For activations: it is used where an option or a rule names its width, and no repair turns to it unasked."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -142,6 +144,8 @@ class Treatment(Document):
     """`same`: inputs and outputs share one quantizer. `same_inputs`: the inputs do."""
     activations: Many[Name] = ()
     """The formats of activations."""
+    second_operand: Many[Name] = ()
+    """The formats of the op's second activation, where they differ."""
     input_bits: Many[Width] = ()
     """The activation widths that the op accepts. Empty accepts any."""
     weights: Many[Name] = ()
@@ -150,8 +154,10 @@ class Treatment(Document):
     """The formats preferred for weights when all activations stay in float."""
     constants: Many[Name] = ()
     """The formats of other constant operands. Empty leaves them in float."""
+    parameters: Many[Name] = ()
+    """The formats of a norm's gain, a PRelu's slope or a Pow's exponent. Empty leaves them in float."""
     bias: Annotated[Literal["int32", "float"], Word] = "float"
-    """`int32` has the scale of the input times that of the weight."""
+    """`int32` has the scale of the input times that of the weight; beside a norm's gain, any scale."""
     dynamic: bool = False
     """The input's scale may be computed at run time."""
     fixed_outputs: Many[FixedOutput] = ()
@@ -197,6 +203,16 @@ class Runtime(Document):
     """With no float fallback, not even shape arithmetic and attention masks may compute with floats."""
     quantizes_float_layers: bool = False
     """It quantizes by itself a float layer that stands between quantized tensors, unless kept from it."""
+    mixed_widths: bool = True
+    """An op may read and write integers of different widths. Otherwise a second quantizer converts the narrower."""
+    gathers_integers: bool = True
+    """A Gather may read an integer table. Otherwise it stands between quantizers of the table's grid."""
+    clamps_in_kernels: bool = True
+    """A kernel applies a fused Relu or Clip. Otherwise it is fused only where the output's grid lies within it."""
+    partial_blocks: bool = True
+    """A weight's last block may be short. Otherwise the weight and its input are padded with zeros."""
+    any_weight_only: bool = True
+    """Weights of any format may meet a float input. Otherwise only those in a set's `weight_only`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -234,11 +250,11 @@ class Target(Document):
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
         for key, treatment in {"defaults": self.defaults, **{f"sets.{k}": s for k, s in self.sets.items()}}.items():
-            for field in ("activations", "weights", "weight_only", "constants"):
+            for field in ("activations", "second_operand", "weights", "weight_only", "constants", "parameters"):
                 for name in getattr(treatment, field):
                     if name not in self.formats:
                         raise ValueError(f"'{key}.{field}': no format '{name}'.{suggestion(name, self.formats)}")
-                    if field in ("activations", "constants") and self.formats[name].granularity != "tensor":
+                    if not field.startswith("weight") and self.formats[name].granularity != "tensor":
                         raise ValueError(f"'{key}.{field}': the format '{name}' must be per tensor")
         for key, fusion in self.fusions.items():
             for name in (name for step in fusion.pattern for name in step if name not in self.sets):

@@ -33,6 +33,11 @@ class Regions:
         self._modes = {id(kernel): self._declared_mode(kernel, floats) for kernel in self.kernels}
         self._drop_stranded()
 
+    @functools.cached_property
+    def has_weight_only(self) -> bool:
+        """Whether the target has a kernel for any of the weights that takes a float input."""
+        return any(kernel.treatment and kernel.treatment.weight_only for kernel in self.kernels)
+
     def own_choice(self, kernel: Kernel) -> Choice:
         choices = (self.program.plan.choices.get(node.name, Choice()) for node in kernel.nodes)
         return functools.reduce(Choice.then, choices)

@@ -66,6 +66,9 @@ INTEGER_LAYERS = (
 )  # fmt: skip
 # Activations that dip a little under zero.
 DIPPING = ("Swish", "HardSwish", "Gelu", "Mish", "Elu", "Celu", "Selu", "PRelu", "LeakyRelu")
+NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization")  # of an input, a gain and a bias
+# Their second input is a gain, slope or exponent, which an integer kernel holds as integers too.
+PARAMETRIC = (*NORMS, "PRelu", "Pow")
 # The inputs that say how large an op's output is.
 SIZE_INPUTS = {
     "Range": (0, 1, 2),

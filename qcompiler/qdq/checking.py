@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from qcompiler.ir import composites, serialize
@@ -25,11 +27,20 @@ def violations(model: Model, target: Target) -> list[Violation]:
         for node in graph.node
         if node.op_type in target.runtime.refused_ops and node.op_type == "DynamicQuantizeLinear"
     ]
+    refused += () if target.runtime.gathers_integers else _integer_gathers(program)
     _complete_pairs(program)
     lift_nodes(program)
     serialize.infer_types(program)
     _recognise_composites(program)
     return list(dict.fromkeys([*conformance.violations(program, target, model.opset), *refused]))
+
+
+def _integer_gathers(program: Program) -> Iterator[Violation]:
+    """Lifting makes a Gather of integers look like one of floats."""
+    for node in program.nodes("Gather"):
+        rows = node.outputs[0]
+        if any(kind(reader) in DEQUANTIZE and reader.inputs[0] is rows for reader in rows.outputs):
+            yield Violation(node.name, "integer_gather", "it gathers integers: dequantize its table, not its result")
 
 
 def _complete_pairs(program: Program) -> None:

@@ -22,25 +22,31 @@ from qcompiler.ir.program import Node, Program, Tensor, kind, position, producer
 from qcompiler.ir.quantizer import Quantizer
 from qcompiler.ir.sharing import SMALL, fingerprint
 from qcompiler.qdq import metadata
+from qcompiler.qdq.adapting import add_conversions, fill_blocks
 from qcompiler.qdq.propagation import repeated
 from qcompiler.targets.schema import Target
 
 
 def emit(program: Program, target: Target | None = None, only: Collection[str] | None = None) -> Model:
     """The QDQ model. With `only`, all other tensors stay in float. `program` is left as it was."""
-    slots = [slot for slot in program.plan.slots.values() if only is None or slot.tensor in only]
     copy = serialize.copy(program)
-    parts = composites.lower(copy)
-    opset = max([target.runtime.min_opset if target else BASE, *(opset_for(slot.format) for slot in slots)])
+    copy.plan.slots = {name: slot for name, slot in copy.plan.slots.items() if only is None or name in only}
+    active = set(copy.plan.slots)
+    conversions = add_conversions(copy, target) if target else set()
+    parts, plan = composites.lower(copy), copy.plan
+    opset = max([target.runtime.min_opset if target else BASE, *(opset_for(s.format) for s in plan.slots.values())])
     if opset > copy.opset:
         copy = serialize.read(upgrade(serialize.write(copy), opset))
+        copy.plan = plan
+    if target is not None and not target.runtime.partial_blocks:
+        fill_blocks(copy)
+    slots = list(plan.slots.values())
     about = metadata.read(program.header) or metadata.Metadata()
     name, revision = (target.name, target.version) if target else (about.target, about.target_version)
-    about = metadata.Metadata(target=name, target_version=revision, groups=_groups(program.plan.groups, parts))
+    about = metadata.Metadata(target=name, target_version=revision, groups=_groups(plan.groups, parts))
     about.schedule = program.plan.schedule
-    emitter = _Emitter(copy, parts, about)
+    emitter = _Emitter(copy, parts, about, gathers_integers=target is None or target.runtime.gathers_integers)
 
-    active = {slot.tensor for slot in slots}
     for correction in program.plan.corrections.values():
         if correction.cause in active:
             bias = emitter.tensors[correction.bias]
@@ -53,6 +59,9 @@ def emit(program: Program, target: Target | None = None, only: Collection[str] |
     for slot in sorted([*slots, *repeated(copy, slots)], key=lambda slot: slot.role != "activation"):
         emitter.slot(slot)
     copy.graph.nodes.sort(key=lambda node: emitter.places[id(node)])
+    for node in copy.nodes("Identity"):
+        if node.name in conversions:
+            copy.bypass(node)
     copy.tidy()
     model = serialize.write(copy)
     metadata.write(model.proto, emitter.about)
@@ -70,8 +79,10 @@ def _groups(groups: list[tuple[str, ...]], parts: dict[str, str]) -> list[tuple[
 
 
 class _Emitter:
-    def __init__(self, program: Program, parts: dict[str, str], about: metadata.Metadata) -> None:
-        self.program, self.parts, self.about = program, parts, about
+    def __init__(
+        self, program: Program, parts: dict[str, str], about: metadata.Metadata, gathers_integers: bool
+    ) -> None:
+        self.program, self.parts, self.about, self.gathers_integers = program, parts, about, gathers_integers
         self.tensors = program.tensors()
         # A new node goes beside the one that it serves, so that no float result waits to be quantized.
         self.places = defaultdict(int, {id(node): place for place, node in enumerate(program.nodes())})
@@ -188,7 +199,7 @@ class _Emitter:
                 source = self.add("Cast", [source], f"{name}_wide", near, to=helper.np_dtype_to_tensor_dtype(read_type))
             parameters = self.parameters(slot, read_type)
             early = read_type.kind in "iu" and slot.role == "weight" and quantizer.axis in (None, 1)
-            for node in [node for node in readers if early and kind(node) == "Gather"]:
+            for node in [node for node in readers if early and self.gathers_integers and kind(node) == "Gather"]:
                 self.lookup(node, source, parameters, quantizer)
             if rest := [node for node in readers if any(operand is tensor for operand in node.inputs)]:
                 real = self.add("DequantizeLinear", [source, *parameters], name, near, **_layout(quantizer))

@@ -146,7 +146,7 @@ class _Lifter:
     def real_clip(self, real: Tensor, slot: Slot) -> tuple[Node, Slot] | None:
         """The Clip in front of QuantizeLinear that narrows a type other than 8 bits to the format's width."""
         clip, quantizer = producer(real, "Clip"), slot.quantizer
-        if clip is None or quantizer is None or quantizer.axis is not None:
+        if clip is None or quantizer is None or quantizer.axis is not None or real.name in self.slots:
             return None
         said = slot.format  # without metadata, any narrower width may be meant
         others = [

@@ -24,7 +24,8 @@ def shifted(before, target="imx500"):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_shifts_and_pads_with_the_shift(activation):
-    after = shifted(before := network(activation))
+    lacked = activation.startswith(("a = Elu", "a = PRelu"))  # by Sony's converter
+    after = shifted(before := network(activation), "pot" if lacked else "imx500")
     assert op_types(after)[-3:] == ["Add", "Pad", "Conv"]
     assert_same_outputs(before, after)
 

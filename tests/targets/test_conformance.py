@@ -115,6 +115,23 @@ BROKEN = [
     ("ort-cpu", "q = QuantizeLinear(x, s, u0)\ny = DequantizeLinear(q, t, u0)", {}, "qdq_form", "same constant"),
     ("tensorrt", "q = Cast<to=2>(x)\np = MatMulInteger(q, q)\ny = Cast<to=1>(p)", {}, "refused_op", "MatMulInteger"),
     ("qnn-htp", "y = QDQ(x, s, u0)", {}, "dynamic_shape", "input 'x'"),
+    ("tensorrt", f"{WEIGHT}y = Conv(x, w)", {}, "weight_only", "only for a quantized input"),
+    (
+        "tensorrt",
+        "w = DequantizeLinear<axis=0, block_size=64>(wq, ws)\ny = MatMul(x, w)",
+        {"wq": np.ones((4, 2), "int4"), "ws": np.ones((1, 2), np.float32)},
+        "partial_block",
+        "blocks of 64 along 4 values",
+    ),
+    ("litert", "a = QDQ(x, s, z)\nn = Abs(a)\ny = QDQ(n, t, i0)", {"z": np.int16(0)}, "mixed_widths", "'x' has 16"),
+    (
+        "imx500",
+        "a = QDQ(x, s, i0)\ne = Exp(a)\nb = QDQ(e, s, z)\nn = Abs(b)\ny = QDQ(n, t, i0)",
+        {"z": np.int16(0)},
+        "input_bits",
+        "16 bits, not 8",
+    ),
+    ("imx500", "a = QDQ(x, s, i0)\nn = Mul(a, t)\ny = QDQ(n, s, i0)", {}, "unquantized", "no quantizer on 't'"),
     ("ort-cpu", "y = Add(x, i0)", {}, "invalid_onnx", "checker"),
 ]
 
@@ -132,15 +149,43 @@ def test_a_refused_quantizer_is_found_although_it_is_lifted():
 
 
 def test_every_rule_has_a_file_that_breaks_it():
-    assert set(RULES) - {case[3] for case in BROKEN} == {"input_bits"}  # which has its own test
+    assert set(RULES) - {case[3] for case in BROKEN} == set()
 
 
 STATIC = "(float[1,2,4,4] x) => (float[1,2,4,4] y)"
 
 
-def test_input_bits_and_the_least_range():
-    wide = qdq("a = QDQ(x, s, z)\ny = MatMul(a, a)", STATIC, z=np.uint16(0))
-    assert found(wide, "qnn-htp") == [("y", "input_bits")]
+def test_qnn_takes_any_widths_but_one_in_a_kernel():
+    text = "a = QDQ(x, s, z)\np = MatMul(a, a)\ny = QDQ(p, t, zp)"
+    for z, zp, expected in ((np.uint16(0), np.uint16(0), []), (U8(0), np.uint16(0), [("p", "mixed_widths")])):
+        assert found(qdq(text, STATIC, z=z, zp=zp), "qnn-htp") == expected
+
+
+def test_qnn_gathers_no_integers():
+    ends, table = "(int64[1,4] x) => (float[1,4,64] y)", np.ones((32, 64), U8)
+    early = qdq("rows = Gather(table, x)\ny = DequantizeLinear(rows, s, u0)", ends, table=table)
+    late = qdq("w = DequantizeLinear(table, s, u0)\nrows = Gather(w, x)\ny = QDQ(rows, s, u0)", ends, table=table)
+    assert (found(early, "qnn-htp"), found(late, "qnn-htp")) == ([("rows", "integer_gather")], [])
+
+
+def test_qnn_fuses_a_relu_only_with_a_grid_that_implies_it():
+    layer = f"a = QDQ(x, s, u0)\n{WEIGHT}{BIAS}c = Conv(a, w, b)\n"
+    fused, parted = "r = Relu(c)\ny = QDQ(r, t, z)", "d = QDQ(c, t, z)\nr = Relu(d)\ny = QDQ(r, t, z)"
+    for text, zero_point, broken in ((fused, 0, False), (fused, 9, True), (parted, 0, True), (parted, 9, False)):
+        assert found(qdq(layer + text, STATIC, z=U8(zero_point)), "qnn-htp") == [("c", "fusion")] * broken
+
+
+def test_qnn_takes_no_wide_gain():
+    text = "a = QDQ(x, s, z)\ng = DequantizeLinear(gain, t)\nn = LayerNormalization(a, g)\ny = QDQ(n, s, z)"
+    for dtype, expected in ((U8, []), (np.uint16, [("n", "constant_format")])):
+        assert found(qdq(text, STATIC, z=np.uint16(0), gain=np.ones(4, dtype)), "qnn-htp") == expected
+
+
+def test_tensorrt_ends_at_opset_24():
+    assert [found(qdq(FLOAT_BIAS, opset=opset, z=I8(0)), "tensorrt") for opset in (24, 25)] == [[], [("", "opset")]]
+
+
+def test_the_least_range():
     (tiny,) = qc.check(qdq("y = QDQ(x, s, u0)", STATIC, s=1e-7), "qnn-htp")
     assert "under the least range of 0.0001" in tiny.message
 

@@ -36,6 +36,15 @@ def test_every_layer_runs_on_integers(name, layers):
     assert loaded(result.model).integer_layers() == (layers, layers)
 
 
+def test_a_product_of_activations_is_integer_and_its_sums_do_not_clip():
+    before = model("g (float[N,8,64] a, float[N,64,8] b) => (float[N,8,8] y) { y = MatMul(a, b) }")
+    extremes = {name: np.sign(values) for name, values in samples(before).items()}
+    result = qc.quantize(before, extremes, target="openvino")
+    runtime = loaded(result.model)
+    assert runtime.integer_layers() == (1, 1) and result.report.violations == ()
+    assert sqnr(run(before, extremes)[0], runtime.run(extremes)[0]) > 35
+
+
 def test_a_layer_in_float_is_counted():
     feeds, rules = samples(residual(), 1), [{"select": {"name": "c1"}, "quantize": False}]
     whole, partly = (loaded(compiled(residual(), "openvino", rules=each).model) for each in ([], rules))

@@ -22,7 +22,7 @@ TARGETS = [
 ]
 POWERS_OF_TWO = ["imx500", "pot"]
 NO_FLOAT = [*POWERS_OF_TWO, "litert-micro"]
-REFUSED = {"litert-micro": ["attention", "attention_inf_mask", "lstm_gru"]}
+REFUSED = {"litert-micro": ["attention", "attention_inf_mask", "lstm_gru"], "imx500": ["lstm_gru"]}
 STATIC = ["litert-micro", "qnn-htp"]
 
 
@@ -120,7 +120,40 @@ def test_a_width_that_only_some_layers_have_is_not_dropped_in_silence():
     with pytest.raises(qc.ConfigError, match=r"no 4-bit format for any weight.*offers: 8.*--activation-bits float"):
         compiled(attention(), "tensorrt", weight_bits=4)
     report = compiled(residual(), "tensorrt", weight_bits=4, activation_bits="float").report
-    assert "no 4-bit format for 'w1', 'w2', 'w3' and 1 more" in report.notes[0]
+    assert "no weight-only kernel for 'w1', 'w2', 'w3' and 1 more, left in float" in report.notes[0]
+    assert report.violations == ()
+    with pytest.raises(qc.ConfigError, match="no 4-bit format for any weight"):
+        compiled(branches(), "tensorrt", weight_bits=4, activation_bits="float")
+
+
+@pytest.mark.parametrize("length", [32, 100, 128, 130])
+@pytest.mark.parametrize("op", ["MatMul", "Gemm<transB=1>"])
+def test_tensorrt_gets_whole_blocks(op, length):
+    shape = (length, 8) if op == "MatMul" else (8, length)
+    before = model(f"g (float[N,{length}] x) => (float[N,8] y) {{ y = {op}(x, w) }}", w=shape)
+    result = compiled(before, "tensorrt", weight_bits=4, activation_bits="float")
+    file = File(result.model)
+    node = file.node(op.partition("<")[0])
+    assert file.integers(node).size == 64 * file.before(node, 1)[0].size == 8 * (length + -length % 64)
+    assert result.report.violations == () and quality(before, result.model, 8) > 17
+
+
+def test_tensorrt_has_no_int8_weights_beside_floats_unless_asked():
+    rules = [{"select": {"name": "c1"}, "activation_bits": "float"}]
+    result = compiled(residual(), "tensorrt", rules=rules)
+    assert File(result.model).integers(File(result.model).node("Conv")).dtype == np.float32
+    assert result.report.violations == ()
+    for before, options in ((residual(), {"weight_bits": 8}), (branches(), {})):
+        report = compiled(before, "tensorrt", activation_bits="float", **options).report
+        assert {each.rule for each in report.violations} == {"weight_only"}
+
+
+def test_tensorrt_has_one_scale_for_a_deconvolution():
+    file = File(compiled(gated(), "tensorrt").model)
+    assert (file.before(file.node("ConvTranspose"), 1)[0].shape, file.before(file.node("Conv"), 1)[0].shape) == (
+        (),
+        (8,),
+    )
 
 
 def test_litert_has_fixed_outputs_and_one_grid_through_pools():
@@ -149,11 +182,12 @@ def test_qnn_fixes_sigmoid_and_tanh_at_16_bits_only():
     assert narrow.after(narrow.node("Sigmoid"))[0] != 1 / 256
 
 
-def test_qnn_multiplies_two_activations_at_8_bits():
+def test_qnn_keeps_attention_at_one_width():
     result = compiled(attention(), "qnn-htp", activation_bits=16)
     file = File(result.model)
-    assert [file.before(file.node("MatMul", 2), index)[1].dtype for index in (0, 1)] == [np.uint8, np.uint8]
-    assert file.before(file.node("MatMul", -1))[1].dtype == np.uint16
+    assert {file.parameters(node)[1].dtype.name for node in file.nodes if node.op_type == "QuantizeLinear"} == {
+        "uint16"
+    }
     assert result.report.violations == ()
 
 
