@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qcompiler.ir.layers import weight_axes
+from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, is_constant, kind, producer, rewrite, value
 from qcompiler.ir.serialize import infer_types
 from qcompiler.job.context import Context, Pass
+from qcompiler.log import listing
 from qcompiler.qdq.lift import DEQUANTIZE, QUANTIZE, lift_nodes
+from qcompiler.targets.format_rules import misfit
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,38 @@ class AdoptQuantizers(Pass):
         program.plan.slots.clear()
         lift_nodes(program)
         infer_types(program)
+        if moved := [slot.tensor for slot in program.plan.of("weight") if _store_unsigned(program, context, slot)]:
+            context.log.note(
+                f"The target's kernels do not take the integers of {listing(moved)} as int8, so the same values are "
+                "stored as uint8, which may run slower."
+            )
         program.plan.adopted = {name: replace(slot, fixed=True) for name, slot in program.plan.slots.items()}
         if program.plan.adopted:
             context.log.note(f"The model came with {len(program.plan.adopted)} quantizers, which are kept as they are.")
+
+
+def _store_unsigned(program: Program, context: Context, slot: Slot) -> bool:
+    """Add 128 to a weight's integers and zero points, if it fits the target's formats only so."""
+    weight, signed = program.tensors()[slot.tensor], slot.quantizer
+    if signed is None or not signed.signed or signed.table is not None or slot.format.storage_bits != 8:
+        return False
+    integers = signed.quantize(weight.values) if slot.integers is None else slot.integers
+    low, high, shifted = signed.low + 128, signed.high + 128, (integers.astype(np.int16) + 128).astype(np.uint8)
+    quantizer = replace(signed, zero_point=signed.zero_point + 128, low=low, high=high, signed=False)
+    format = replace(slot.format, signed=False, symmetric=False, narrow=False, limit=None)
+    moved = replace(slot, format=format, quantizer=quantizer, integers=shifted)
+
+    def needs_it(node: Node) -> bool:
+        if (treatment := context.matcher.treatment(node)) is None or not treatment.weights:
+            return False
+        names, axes = (treatment.weights, treatment.adopted_weights), weight_axes(node, weight.values)
+        usual, more = ([context.target.formats[name] for name in each] for each in names)
+        return bool(misfit(slot, usual, integers, axes)) and not misfit(moved, more, moved.integers, axes)
+
+    if not any(map(needs_it, weight.outputs)):
+        return False
+    program.plan.slots[slot.tensor] = replace(moved, candidates=(format,))
+    return True
 
 
 def _move_into_constant(program: Program, node: Node) -> bool:

@@ -176,7 +176,7 @@ def _weight_format(subject: Subject) -> Findings:
         for weight in (node.inputs[index] for index in weight_indices(node)):
             if (slot := subject.seen(node, weight)) is None:
                 continue
-            names = [*treatment.weights] if treatment else []
+            names = [*treatment.weights, *treatment.adopted_weights] if treatment else []
             names += treatment.weight_only if treatment and not any(subject.inputs(kernel)) else ()
             offers, axes = subject.offers(names or everywhere), weight_axes(node, weight.values)
             if text := misfit(slot, offers, _integers(slot, weight), axes):

@@ -152,6 +152,8 @@ class Treatment(Document):
     """The formats of weights. Empty leaves them in float."""
     weight_only: Many[Name] = ()
     """The formats preferred for weights when all activations stay in float."""
+    adopted_weights: Many[Name] = ()
+    """More formats for weights that a model came with. Signed ones that fit only these are stored as unsigned."""
     constants: Many[Name] = ()
     """The formats of other constant operands. Empty leaves them in float."""
     parameters: Many[Name] = ()
@@ -250,11 +252,12 @@ class Target(Document):
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
         for key, treatment in {"defaults": self.defaults, **{f"sets.{k}": s for k, s in self.sets.items()}}.items():
-            for field in ("activations", "second_operand", "weights", "weight_only", "constants", "parameters"):
+            of_weights = ("weights", "weight_only", "adopted_weights")
+            for field in ("activations", "second_operand", *of_weights, "constants", "parameters"):
                 for name in getattr(treatment, field):
                     if name not in self.formats:
                         raise ValueError(f"'{key}.{field}': no format '{name}'.{suggestion(name, self.formats)}")
-                    if not field.startswith("weight") and self.formats[name].granularity != "tensor":
+                    if field not in of_weights and self.formats[name].granularity != "tensor":
                         raise ValueError(f"'{key}.{field}': the format '{name}' must be per tensor")
         for key, fusion in self.fusions.items():
             for name in (name for step in fusion.pattern for name in step if name not in self.sets):

@@ -97,6 +97,6 @@ def verify(
     if timed and job.source.is_huge:
         job.log.note("Latency was not measured: that would take one more copy of the weights in memory.")
     elif timed:
-        sessions = [session if mode == "default" else Session(model), job.original.session()]
+        sessions = [session if mode == "default" else Session(model), job.original.as_users_run_it()]
         return Verified(job, quality, *latencies_ms(sessions, next(reference.data.batches(1)).feeds, _TIMED_SECONDS))
     return Verified(job, quality)

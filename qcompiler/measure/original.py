@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from qcompiler.data import Dataset
 from qcompiler.errors import ModelError
-from qcompiler.ir.model import Model
+from qcompiler.ir.model import Model, graphs
 from qcompiler.measure.quality import Metric, Reference
 from qcompiler.runtime.session import Session, is_random
 
@@ -28,11 +28,21 @@ class Original:
         return self.model.nbytes < _SMALL_BYTES
 
     def session(self) -> Session:
-        """A random model gets a new one each time, which then draws the same noise."""
-        session = self._session or Session(self.model)
+        """A random model gets a new one each time, which then draws the same noise.
+
+        Quantizers that the model came with run as written: an integer kernel's sums may clip.
+        """
+        session = self._session or Session(self.model, "exact" if self._has_quantizers else "default")
         if self.model.nbytes < _KEPT_BYTES and not is_random(self.model):
             self._session = session
         return session
+
+    def as_users_run_it(self) -> Session:
+        return Session(self.model) if self._has_quantizers else self.session()
+
+    @property
+    def _has_quantizers(self) -> bool:
+        return any(n.op_type == "DequantizeLinear" for graph in graphs(self.model.proto.graph) for n in graph.node)
 
     def batch_size(self, data: Dataset) -> int:
         """One for a model that declares a free batch but has a batch of one written into it."""
