@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompiler.fitting.constant_inputs import unvaried
 from qcompiler.ir import ops, serialize
 from qcompiler.ir.channels import ChannelGroup, insert_transform, trace
 from qcompiler.ir.layers import Layer, layers, slot_seen
@@ -46,7 +47,8 @@ class BalanceChannels(Pass):
         placed = serialize.copy(program)  # to learn what will be quantized, and how
         Place().run(placed, context)
         formats = {layer.name: _formats(placed, layer) for layer in layers(placed)}
-        groups = list(_groups(program, placed, formats, context))
+        idle = set(unvaried(program, context))
+        groups = [group for group in _groups(program, placed, formats, context) if idle.isdisjoint(group.tensors)]
         data = context.data.sample(self._samples(groups, context))
         channels = {(name, axis): Channels(axis) for group in groups for name, axis in _watched(group, placed).items()}
         patches = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qcompiler.fitting.choices import leave_in_float
+from qcompiler.fitting.constant_inputs import spare_constant_inputs, unvaried
 from qcompiler.fitting.fitter import Fitter
 from qcompiler.fitting.layers import weighted_layers
 from qcompiler.fitting.live_values import live_values
@@ -41,10 +42,10 @@ class Calibrate(Pass):
                 wanted.append((live.name, context.histograms.setdefault(slot.tensor, Histogram(len(context.data)))))
         for name in (t.name for t in program.graph.inputs if is_float(t) and t.name not in context.histograms):
             wanted.append((name, context.histograms.setdefault(name, Histogram(len(context.data)))))  # for its tails
-        observable, is_huge = reachable(program), context.source.is_huge
+        observable, is_huge, idle = reachable(program), context.source.is_huge, unvaried(program, context)
         for layer, _ in weighted_layers(program):
             key = layer.name, layer.input.name
-            if key not in context.moments and id(layer.node.owner) in observable:
+            if key not in context.moments and id(layer.node.owner) in observable and layer.input.name not in idle:
                 block = 0 if context.config.effort == "fast" else self.block
                 if is_huge:  # covariances then take a fifth of the weights' memory at most
                     block = min(block, max(1, layer.channels // layer.groups // 5))
@@ -52,7 +53,7 @@ class Calibrate(Pass):
                 wanted.append((layer.input.name, context.moments[key]))
         context.observe(watched, wanted)
         _doubt_heavy_tails(program, context)
-        if _spare_rangeless(program, context):
+        if spare_constant_inputs(program, context) or _spare_rangeless(program, context):
             Fitter(context, self).catch_up(program)
             self.run(program, context)
 
@@ -81,5 +82,5 @@ def _spare_rangeless(program: Program, context: Context) -> bool:
         )
     before = dict(program.plan.choices)
     for slot in (*unseen, *infinite):
-        leave_in_float(program, slot)
+        leave_in_float(program, slot, "no sample reached it" if slot in unseen else "its values have no finite range")
     return program.plan.choices != before

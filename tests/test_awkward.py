@@ -16,6 +16,10 @@ def awkward(shared):
     return load_script(shared / "awkward.py")
 
 
+def test_no_case_is_missing(shared):
+    assert len(CASES) >= 40
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_passes_the_judge_with_no_options(name, shared, awkward, tmp_path):
     case, result = shared / "awkward" / name, tmp_path / "quantized.onnx"

@@ -11,7 +11,7 @@ from qcompiler.ir.program import Program, producer
 from qcompiler.targets.matching import Kernel
 
 
-def leave_in_float(program: Program, slot: Slot) -> None:
+def leave_in_float(program: Program, slot: Slot, why: str | None = None) -> None:
     """Choose float activations for the nodes that make `slot` necessary. Their weights stay integers."""
     tensor = program.tensors()[slot.tensor]
     nodes = [node for node in tensor.outputs if slot.seen_by(node.name)]
@@ -19,7 +19,7 @@ def leave_in_float(program: Program, slot: Slot) -> None:
         nodes.append(maker)
     for node in nodes:
         program.plan.choices[node.name] = program.plan.choices.get(node.name, Choice()).then(
-            Choice(activation_bits="float")
+            Choice(activation_bits="float", why=why)
         )
 
 

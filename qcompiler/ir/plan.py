@@ -70,6 +70,7 @@ class Choice:
     activation_search: Search | None = None
     activation_range: tuple[float, float] | None = None
     dynamic: bool | None = None
+    why: str | None = None  # for the summary, where it was neither
 
     def then(self, later: Choice) -> Choice:
         return replace(self, **{key: value for key, value in vars(later).items() if value is not None})

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from qcompiler.ir.kernels import kernel_sources
 from qcompiler.ir.layers import slot_seen, weight_indices
 from qcompiler.ir.model import Model
+from qcompiler.ir.plan import Choice, Slot
 from qcompiler.ir.program import Node, Program, is_constant, kind
+from qcompiler.job.leftovers import remark_on_size
 from qcompiler.job.verification import Verified
 from qcompiler.log import Kind
 from qcompiler.report.schema import LayerReport
@@ -13,12 +16,11 @@ from qcompiler.report.schema import LayerReport
 def remark(model: Model, program: Program, verified: Verified, layers: list[LayerReport], broken: bool) -> None:
     job, log, name = verified.job, verified.job.log, verified.job.target.name
     if not program.plan.slots:
-        log.warn(
-            "Nothing was quantized: the model has no Conv, Gemm or MatMul with float weights that the target runs.",
-            "nothing_quantized",
-        )
-    elif model.nbytes >= job.source.nbytes and program.plan.of("weight"):
-        log.warn("The result is no smaller than the float model: its scales and nodes outweigh its weights.", "no_gain")
+        reason = "the model has no Conv, Gemm or MatMul with float weights that the target runs"
+        if job.config.choice().weight_bits == "float" or program.plan.choices or program.plan.repairs:
+            reason = "options, rules or repairs leave in float all that the target could take"
+        log.warn(f"Nothing was quantized: {reason}.", "nothing_quantized")
+    remark_on_size(program, job, model.nbytes)
     if verified.is_slower and program.plan.slots:
         reason, kind = _why_slower(layers, verified.float_latency_ms or 0)
         log.warn(f"The result is slower than float on this CPU. {reason}", kind)
@@ -31,18 +33,8 @@ def remark(model: Model, program: Program, verified: Verified, layers: list[Laye
 
 def layer_report(program: Program, node: Node, integer: set[str] | None, exact: dict[str, str]) -> LayerReport:
     source, weight = (slot_seen(program, node, tensor) for tensor in node.inputs[:2])
-    reason = None
-    if integer is not None and node.name not in integer:
-        if node.name in exact:
-            reason = exact[node.name]
-        elif not any(map(is_constant, node.inputs[:2])):
-            reason = "both operands are activations"
-        elif node.name in program.plan.choices:
-            reason = "by a rule or a repair" if source is None or weight is None else "its output is not quantized"
-        elif weight is None or source is None:
-            reason = f"its {'input is' if weight or not weight_indices(node) else 'weights are'} not quantized"
-        else:
-            reason = "the runtime has no integer kernel for it"
+    in_float = integer is not None and node.name not in integer
+    reason = (exact.get(node.name) or _why_float(program, node, source, weight)) if in_float else None
     return LayerReport(
         name=node.name,
         op=kind(node),
@@ -53,9 +45,28 @@ def layer_report(program: Program, node: Node, integer: set[str] | None, exact: 
     )
 
 
+def _why_float(program: Program, node: Node, source: Slot | None, weight: Slot | None) -> str:
+    plan = program.plan
+    choice = plan.choices.get(node.name, Choice()).then(plan.repairs.get(node.inputs[1].name, Choice()))
+    if source is not None and weight is not None and kind(node) != "Conv":
+        return "the runtime has no integer kernel for it"
+    if choice.why:
+        return choice.why
+    if "float" in (choice.activation_bits, choice.weight_bits):
+        return "by a rule or a repair"
+    if source is not None and weight is not None:
+        group = next((each for each in plan.groups if node.name in each), (node.name,))
+        last = next(each for each in program.nodes() if each.name == group[-1])
+        is_rounded = last.outputs[0].name in plan.slots
+        return "the runtime has no integer kernel for it" if is_rounded else "its output is not quantized"
+    if not any(map(is_constant, node.inputs[:2])):
+        return "its kernel is computed at run time" if any(kernel_sources(node)) else "both operands are activations"
+    return f"its {'input is' if weight or not weight_indices(node) else 'weights are'} not quantized"
+
+
 def _why_slower(layers: list[LayerReport], float_latency: float) -> tuple[str, Kind]:
     if float_latency < 0.2:
         return "The model is so small that converting to integers and back costs more than they save.", "no_gain"
-    if not all(layer.integer_kernel for layer in layers):
+    if any(layer.weights and not layer.integer_kernel for layer in layers):
         return "Layers that run in float dequantize their weights on every run.", "slower"
     return "Its layers are too narrow, or too often interrupted by float ops, for integer kernels to pay.", "slower"
