@@ -73,3 +73,17 @@ class Refinement(Document):
         """With its paths taken as relative to `folder`."""
         paths = {key: each for key in ("checkpoint", "data") if isinstance(each := getattr(self, key), str | Path)}
         return self.model_copy(update={key: folder / Path(path).expanduser() for key, path in paths.items()})
+
+
+class FinetuneOptions(Document):
+    """How `finetune` trains."""
+
+    time_limit: Seconds | None = None
+    epochs: float | None = Field(default=None, gt=0)
+    batch_size: int = Field(default=32, ge=1)
+    learning_rate: float = Field(default=1.0, gt=0)
+    validation: float | None = Field(default=None, gt=0, lt=1)
+    augment: Augment = None
+    weight_training: str = "lsq"
+    activation_training: str = "lsq"
+    seed: int = Field(default=0, ge=0, lt=2**32)

@@ -1,0 +1,1 @@
+"""What stands behind `to_torch`, `prepare_qat`, `to_onnx` and `finetune`. It needs torch."""
