@@ -77,7 +77,7 @@ def quantize(
                 details.follow(job, program)
             result = shared(job, ranks, partial(_compile, steps, program, details and details.stage))
         if details is not None:
-            call = {"data": data, "output": output, "pipeline": pipeline}
+            call = {"data": data, "output": output, "pipeline": pipeline, "config_file": config}
             result._page = details.of_quantization(result.report, result._model, job, model, call)
         if job.source.is_huge:  # writing takes memory, and graphs are cycles that hold on to their weights
             del program

@@ -49,7 +49,8 @@ def sweep(
         program, job = open_job(model, data, settings, progress, files, may_cut=True)
         context = runner.run(steps[: steps.index("search_bits")], program, with_vouching(job))
         whole = swept(program, context, steps[steps.index("place") :], key, points, paths, files)
-        run = run_of("sweep", model, data=data, points=points, config=settings.model_copy(update={"budget": None}))
+        unlimited = settings.model_copy(update={"budget": None})
+        run = run_of("sweep", model, data=data, points=points, config=unlimited, config_file=config)
         whole = whole.model_copy(update={"run": run})
         write_report(whole, report, files)
     return whole

@@ -105,7 +105,7 @@ class _Comparer:
         self.remark(case, file_error, located=not with_findings or any(each.cause == "changed" for each in found))
         if found and (left := found[-1].without_db) is not None and left < _POOR_DB:
             self.log.warn(
-                f"Many quantizers share the error: without all the findings, the model still has only {left:.1f} dB. "
+                "Many quantizers share the error: too much is left even without all the findings. "
                 + (
                     "Give it more bits, or a floor: --min-sqnr."
                     if self.origin.is_ours
@@ -178,8 +178,8 @@ class _Comparer:
             if optimized > _WORSE * wide:
                 saturation, cause = optimized - wide, "this CPU's 8-bit sums clip"
             (self.log.warn if self.mode == "default" else self.log.note)(
-                f"A default ONNX Runtime session gives {decibels(optimized):.1f} dB, and exact execution "
-                f"{decibels(error):.1f} dB: {cause}."
+                f"A default ONNX Runtime session loses {decibels(error) - decibels(optimized):.1f} dB against exact "
+                f"execution: {cause}."
             )
         figures = {"optimized_db": decibels(optimized), "exact_db": decibels(error), "between_db": decibels(between)}
         return Execution(samples=probe.samples, **figures), error, saturation if self.mode == "default" else 0.0
@@ -215,11 +215,16 @@ class _Comparer:
                 f"Layers inside If, Loop and Scan, such as {listing(inner)}, are not listed, but count in findings."
             )
         if case.twin.error > max(file_error / 2, 1e-6) and program.plan.slots and not (located or opaque):
-            gap = f"With no quantizer, and the float weights put back, the file has {decibels(case.twin.error):.1f} dB"
             if any(slot.format.bits <= 4 for slot in program.plan.of("weight")):
-                log.note(f"{gap}: weights of so few bits tell their channels' gains only roughly, and so do findings.")
+                log.note(
+                    "Each layer's share of the error is rough, as weights of so few bits are hard to pair with the "
+                    "float ones. The figures for the outputs are exact."
+                )
             else:
-                log.warn(f"{gap}, which no finding explains. It may be retrained, or made from another model.")
+                log.warn(
+                    "Rounding does not explain all of the error: the two models differ in their weights or their "
+                    "graphs too. The quantized one may have been retrained, or made from another float model."
+                )
         if self.mode == "default" and not sums_clip() and (wide := _may_saturate(program)):
             log.note(
                 f"This CPU's 8-bit sums do not clip, but on x86 without VNNI those of {listing(wide)} may: their "

@@ -16,8 +16,9 @@ from qcompiler.ir.model import Model
 from qcompiler.ir.program import Program
 from qcompiler.job.job import Job
 from qcompiler.job.runs import run_of
+from qcompiler.measure.verdict import GOOD_DB
 from qcompiler.qdq.lift import lift
-from qcompiler.report.advice import GOOD_DB, Situation, advised
+from qcompiler.report.advice import Situation, advised
 from qcompiler.report.details import DetailedReport, DetailedTraining
 from qcompiler.report.schema import Report
 from qcompiler.report.training import TrainingReport
@@ -62,10 +63,10 @@ class Detailing:
         run = run_of("quantize", given, config=job.config, **call)
         levels = [each.worst_channels_db for each in report.outputs if each.worst_channels_db is not None]
         spent = time.monotonic() - job.log.began
-        situation = Situation(run, report.target, min(levels, default=None), report.float_latency_ms, spent)
+        situation = Situation(run, report.target, report.float_latency_ms, spent, report.score is not None)
         # Findings take dozens of runs, and a good result needs no remedy.
-        is_good = min(levels, default=GOOD_DB) >= GOOD_DB and (bool(levels) or report.agreement in (None, 100))
-        findings = self._report is not None and not is_good
+        is_far = report.verdict is not None and report.verdict.kind in ("far", "untrained")
+        findings = self._report is not None and (is_far or min(levels, default=GOOD_DB) < GOOD_DB)
         found = self._measured(model, job.source, job.final_reference.data, job, str(report), findings)
         found.pop("schedule", None)
         return DetailedReport(**dict(report), **found, advice=advised(report, situation), run=run)
@@ -114,9 +115,13 @@ class Detailing:
             found["unmeasured"].append("The layers' errors were not measured: that takes a float model, as --teacher.")
             return found
         try:
-            found["comparison"] = compare_models(
+            own = compare_models(
                 source, model, data.sample(_SAMPLES), samples=_SAMPLES, findings=findings, progress=job.progress
             )
+            warnings = tuple(text for text in own.warnings if text != str(own.verdict) and text not in job.log.warnings)
+            kinds = {text: own.warning_kinds[text] for text in warnings}
+            # The run has its verdict, from more samples.
+            found["comparison"] = own.model_copy(update={"verdict": None, "warnings": warnings, "warning_kinds": kinds})
         except (QCompilerError, MemoryError) as error:
             found["unmeasured"].append(f"The layers' errors were not measured: {brief(error)}")
         if self._board is not None and "comparison" in found:

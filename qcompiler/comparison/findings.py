@@ -145,6 +145,7 @@ def _of_unit(case: Case, histograms: dict[str, Histogram], unit: Unit) -> Findin
     else:
         counterpart = case.twin.counterparts.get(slot.tensor)
         other, layer = None if counterpart is None else counterpart.name, tensor.outputs[0].name
+        layer = next((stage.name for stage in case.stages if layer in (node.name for node in stage.nodes)), layer)
         cause, text = _of_constant(slot, tensor.values)
     what = "The tensor" if slot.role == "activation" else f"The {slot.role}"
     alias = "" if other in (None, slot.tensor) else f" ('{other}' in float)"
@@ -239,7 +240,7 @@ def _departure(case: Case, noises: dict[str, float]) -> Finding | None:
     match = case.matches[found.tensor]
     text = (
         f"The models part at '{found.tensor}', from '{found.name}', which has {decibels(match.misfit):.1f} dB even "
-        "with every Q and DQ pair removed and the float weights put back."
+        "with nothing rounded."
     )
     maker = producer(case.source.tensors()[match.float_tensor])
     own = [node.name for node in found.nodes]

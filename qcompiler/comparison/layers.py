@@ -21,7 +21,7 @@ from qcompiler.ir import serialize
 from qcompiler.ir.layers import slot_seen, weight_axes, weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
-from qcompiler.ir.program import Node, Program, Tensor, is_constant, kind, make_node
+from qcompiler.ir.program import Node, Program, Tensor, is_constant, kind, make_node, producer
 from qcompiler.measure.errors import by_channel, decibels, power, unmasked
 from qcompiler.qdq.emit import emit, stored_values
 from qcompiler.quantizers.histogram import Histogram
@@ -39,6 +39,7 @@ class Layers:
         self.weights = {stage.tensor: _weights(twin, stage) for stage in stages}
         firsts = ((stage.tensor, stage.nodes[0]) for stage in stages if stage.nodes and stage.nodes[0].inputs)
         self.inputs = {end: s.tensor for end, node in firsts if (s := slot_seen(twin.program, node, node.inputs[0]))}
+        self.names = _names(twin, stages, matches, source)
         self.attention, self.whole = padding.attention_tensor(source), padding.channels_first(source)
         self.scopes = {t.name: node.scope for node in source.graph.nodes for t in node.outputs}
         self.source = Taps(source, [*(each.float_tensor for each in matches.values()), *filter(None, [self.attention])])
@@ -78,7 +79,29 @@ class Layers:
             activation=meter.activation(),
             weights=self.weights[stage.tensor],
             input=self.inputs.get(stage.tensor),
+            names=self.names[stage.tensor],
         )
+
+
+def _names(
+    twin: Twin, stages: Sequence[Stage], matches: dict[str, Match], source: Program
+) -> dict[str, tuple[str, ...]]:
+    """By stage. In the float model, its nodes reach back from its output to the outputs of other stages."""
+    tensors, ends = source.tensors(), {match.float_tensor for match in matches.values()}
+    by_name, found = {node.name: node for node in source.nodes()}, {}
+    for stage in stages:
+        read = (tensor.name for node in stage.nodes for tensor in node.inputs)
+        others = [twin.counterparts[name] for name in read if name in twin.counterparts]
+        same = (*(node.name for node in stage.nodes), *(name for each in others for name in each.nodes))
+        nodes = [*stage.nodes, *(by_name[name] for name in same if name in by_name)]
+        maker = producer(tensors[matches[stage.tensor].float_tensor]) if stage.tensor in matches else None
+        while maker is not None:
+            nodes.append(maker)
+            variables = [tensor for tensor in maker.inputs if tensor.name and not is_constant(tensor)]
+            maker = producer(variables[0]) if len(variables) == 1 and variables[0].name not in ends else None
+        names = (each.name for node in nodes for each in (node, *node.inputs, *node.outputs))
+        found[stage.tensor] = tuple(dict.fromkeys(filter(None, (*names, *(each.name for each in others)))))
+    return found
 
 
 def _probed(twin: Program, stages: Sequence[Stage]) -> tuple[Program, dict[str, tuple[str, str, str]]]:

@@ -56,6 +56,6 @@ def note_overrun(job: Job) -> None:
     if limit is not None and spent > _LATE * limit:
         job.log.warn(
             f"The compile took {spent:.3g} s, over its time limit of {limit:g} s: calibration and verification cannot "
-            "be cut short. Give fewer samples, or --effort fast.",
+            f"be cut short. Give fewer samples{', or --effort fast' * (job.config.effort != 'fast')}.",
             "overrun",
         )

@@ -72,7 +72,7 @@ def verdict_after_training(quality: Quality | None, top1: float | None, job: Job
     if quality.drop is not None and quality.drop <= 0 and not quality.label_fault and len(quality.outputs) == 1:
         reason = f"Top-1 is {quality.score:.1f}% on held-out samples, and the teacher's {quality.float_score:.1f}%."
         return Verdict("good", reason, "Try it in its runtime.")
-    return judged(quality, job, "training")
+    return judged(quality, job, "more training")
 
 
 def verify(

@@ -12,7 +12,7 @@ from qcompiler.measure.quality import Quality
 from qcompiler.measure.tally import Interval, OutputQuality
 
 Level = Literal["good", "check it", "poor"]
-Way = Literal["floor", "training", "pruning"]  # by which the command's user can get a better model
+Way = Literal["floor", "training", "more training", "pruning"]  # by which the command's user can get a better model
 
 GOOD_DB = 30.0  # noise this far under what varies changes only decisions that were ties
 _LEVELS: tuple[Level, ...] = ("good", "check it", "poor")
@@ -92,6 +92,8 @@ def _ranked(
 def _step(output: OutputQuality, way: Way) -> tuple[str, str, Kind]:
     if way == "pruning":
         return "Keep more, or train it with `qcompiler finetune`, with the original as --teacher.", "", "untrained"
+    if way == "more training":
+        return "Train it for longer or on more data, or start from a larger model.", "", "short_training"
     if way == "training":
         return (
             "Train it with `qcompiler finetune`, with the float model as --teacher, or give it more bits.",

@@ -25,6 +25,8 @@ from qcompiler.report.pruning import PrunedLayer
 from qcompiler.runtime.sizes import sizes
 
 _UNITS = {"weights": "bytes", "macs": "MACs"}
+_NO_NEED = "the model is within the budget as it is"
+_WORTH_IT = "the budget was met at less loss in other layers"
 
 
 class Pruner:
@@ -36,7 +38,7 @@ class Pruner:
             self.structure = trace(program, shapes, self._protected())
             self.whole = costs.counted(program, shapes)
             self.costs = costs.foreseen(program, self.structure, shapes)
-            self.offered = self._offered()
+            self.offered = self._offered(options.channel_group)
 
     def _protected(self) -> set[str]:
         selector = Selector(self.program, self.job)
@@ -52,7 +54,7 @@ class Pruner:
         fallback = readings[2 * any(sign in text for sign in "*?[")]
         return next((each for each in readings if any(selector.matches(each, node) for node in nodes)), fallback)
 
-    def _offered(self) -> list[Array]:
+    def _offered(self, asked: int | None) -> list[Array]:
         """For each group, the counts that leave every layer that makes it with whole groups of channels."""
         structure = self.structure
         steps = [1] * len(structure.groups)
@@ -60,7 +62,7 @@ class Pruner:
             owners = structure.group_of[structure.made[layer.name]]
             for group in structure.groups_in(structure.made[layer.name]):
                 channels = int(np.sum(owners == group))
-                multiple = self.options.channel_group or self._target_group(layer) or allocation.kernel_group(channels)
+                multiple = asked or self._target_group(layer) or allocation.kernel_group(channels)
                 each = channels // len(structure.groups[group])
                 steps[group] = math.lcm(steps[group], multiple // math.gcd(multiple, each))
         return [allocation.options(len(units), step) for units, step in zip(structure.groups, steps, strict=True)]
@@ -109,6 +111,11 @@ class Pruner:
                     f"pruning can reach is {least:,} ({share:g}%).{''.join(self._obstacles(fewest))}"
                 )
 
+    def allows(self, keep: Keep, channel_group: int) -> bool:
+        """Whether the budget can be met in multiples of that."""
+        fewest = np.array([counts[0] for counts in self._offered(channel_group)], np.int64)
+        return all(self.costs[key].of(fewest) <= limit for key, limit in keep.limits(self.whole).items())
+
     def _obstacles(self, fewest: Array) -> Iterator[str]:
         whole: dict[str, list[str]] = {}
         for name, reason in self.structure.reasons.items():
@@ -134,11 +141,17 @@ class Pruner:
         for layer in layers(self.program):
             units = structure.made.get(layer.name, np.zeros(layer.channels, np.int64))
             groups = [group for group in structure.groups_in(units) if len(self.offered[group]) > 1]
+            if not groups:
+                reason = structure.reasons.get(
+                    layer.name, "it has too few channels to spare a group: see --channel-group"
+                )
+            else:
+                reason = _NO_NEED if kept.all() else _WORTH_IT
             yield PrunedLayer(
                 name=layer.name,
                 op=kind(layer.node),
                 mask=tuple(kept[units].tolist()),
                 scores=tuple(score if math.isfinite(score) else None for score in by_unit[units].tolist()),
                 group=next(iter(groups), None),
-                reason=None if groups else structure.reasons.get(layer.name, "it has no group of channels to spare"),
+                reason=reason if kept[units].all() else None,
             )

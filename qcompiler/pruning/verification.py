@@ -14,6 +14,8 @@ from qcompiler.pruning.pruner import Pruner
 from qcompiler.report.pruning import Footprint, KeepLimit, PruningReport
 from qcompiler.runtime.sizes import sizes
 
+_SLOWER, _FAST_GROUP = "The result is slower than the original on this CPU.", 16
+
 
 def report_on(model: Model, pruner: Pruner, keep: Keep, kept: Array) -> PruningReport:
     job, options, whole = pruner.job, pruner.options, pruner.whole
@@ -24,13 +26,17 @@ def report_on(model: Model, pruner: Pruner, keep: Keep, kept: Array) -> PruningR
         for key, limit in limits.items():
             if used[key] > limit:
                 raise VerificationError(f"the result has {used[key]:,} in {key}, over the {limit:,} that were planned.")
+    layers = tuple(pruner.layers(kept))
     if kept.all():
         log.note("The model is within the budget as it is, so nothing was removed.")
     elif model.nbytes >= source.nbytes:
         log.warn("The file is no smaller than the original. It holds float32, and nodes take room too. Keep less.")
     elif verified.is_slower:
-        text = "The result is slower than the original on this CPU. Try --channel-group 16, or a limit on macs."
-        log.warn(text, "slower_pruned")
+        ragged = any(each.kept % _FAST_GROUP for each in layers if each.reason is None)
+        if ragged and options.channel_group != _FAST_GROUP and pruner.allows(keep, _FAST_GROUP):
+            log.warn(f"{_SLOWER} Try --channel-group {_FAST_GROUP}.", "slower_pruned")
+        else:
+            log.warn(f"{_SLOWER} {'Keep less' if 'macs' in limits else 'Try a limit on macs'}.")
 
     def footprint(of: Model, counts: Mapping[Key, int], latency_ms: float | None) -> Footprint:
         return Footprint(
@@ -45,5 +51,5 @@ def report_on(model: Model, pruner: Pruner, keep: Keep, kept: Array) -> PruningR
         before=footprint(source, whole, verified.float_latency_ms),
         after=footprint(model, used, verified.latency_ms),
         budgets=tuple(KeepLimit(key=key, asked=keep.asked[key], limit=n, used=used[key]) for key, n in limits.items()),
-        layers=tuple(pruner.layers(kept)),
+        layers=layers,
     )

@@ -1,18 +1,17 @@
-"""For each warning, the option that addresses it, with a value that suits this run."""
+"""For the verdict and each warning, the option or command that addresses it, with values that suit this run."""
 
 from __future__ import annotations
 
-import math
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from qcompiler.data import Preprocess
 from qcompiler.log import Kind
 from qcompiler.report.records import Paged
-from qcompiler.report.run import Run
+from qcompiler.report.run import CONFIG_FILE, Run, beside
 from qcompiler.report.tables import milliseconds
 
-GOOD_DB = 30  # no result above it is called far
-
+_OF_DATA = ("--data", "--preprocess", *(f"--{key}" for key in Preprocess.model_fields))
 _OPTIONS: dict[Kind, tuple[str, str]] = {
     "slower_pruned": ("Kernels are fastest on whole groups of channels.", "--channel-group 16"),
     "sums_clip": ("This target gives the same answers on every CPU.", "--target ort-cpu"),
@@ -35,52 +34,83 @@ class Situation:
 
     run: Run | None = None
     target: str | None = None
-    worst_db: float | None = None
     float_latency_ms: float | None = None
     seconds: float = 0.0  # that the run took
+    has_labels: bool = False
 
-    def setting(self, *keys: str, default: float) -> float:
+    def setting(self, *keys: str) -> object:
         found: object = {} if self.run is None else self.run.settings
         for key in keys:
             found = found.get(key) if isinstance(found, dict) else None
-        return float(found) if isinstance(found, int | float) else default
+        return found
+
+    def number(self, *keys: str, default: float) -> float:
+        return float(found) if isinstance(found := self.setting(*keys), int | float) else default
 
 
-def advised(record: Paged, situation: Situation) -> tuple[Advice, ...]:
-    kinds = record.warning_kinds
-    return tuple(Advice(text, *_remedy(kinds.get(text, "other"), situation)) for text in record.warnings)
+def advised(record: Paged, now: Situation) -> tuple[Advice, ...]:
+    """One for each warning. An option that the run was given is no remedy."""
+    found = []
+    for text in record.warnings:
+        remedy, paste = _remedy(record.warning_kinds.get(text, "other"), now)
+        if record.verdict is not None and text == str(record.verdict):
+            remedy, paste = "", record.verdict.paste or paste
+        is_given = now.run is not None and paste.split() in now.run.options
+        needs_labels = paste.startswith("--max-drop") and not now.has_labels
+        found.append(Advice(text) if is_given or needs_labels else Advice(text, remedy, paste))
+    return tuple(found)
+
+
+def runnable(advice: Advice, run: Run | None) -> Advice:
+    """An option becomes the whole command that gives it, where the run's command can be given again."""
+    if run is None or not run.is_whole or not advice.paste.startswith("--"):
+        return advice
+    option, model = shlex.split(advice.paste), run.model or ""
+    match run.command[1]:
+        case "compare":
+            paste = _command(run, "quantize", model, *option, "-o", beside(run.output or model, "new"), data=True)
+            remedy = f"{advice.remedy} Add any other options that you need, such as --target."
+            return replace(advice, remedy=remedy, paste=paste)
+        case "sweep":
+            output = beside(model, option[-1].replace("=", "-"))
+            paste = run.again(*option, "--output", output, without=["--points"], command="quantize")
+        case _:
+            paste = run.again(*option, without=["--epochs"] * ("--time-limit" in option))
+    first = f" First save {CONFIG_FILE}, from Settings below." * (CONFIG_FILE in run.command)
+    return replace(advice, remedy=advice.remedy + first, paste=paste)
+
+
+def _command(run: Run | None, *words: str | None, data: bool = False) -> str:
+    """Empty if it would name a Python object, or a file that is not ONNX."""
+    if run is None or (data and not run.is_whole) or any(not word or word.endswith(".tflite") for word in words):
+        return ""
+    return shlex.join(["qcompiler", *filter(None, words), *run.words(_OF_DATA if data else ())])
 
 
 def _remedy(kind: Kind, now: Situation) -> tuple[str, str]:
-    model, output = (now.run and now.run.model) or "MODEL", (now.run and now.run.output) or "OUT.onnx"
+    run, remedy, paste = now.run, "", ""
+    model, output = (run.model, run.output) if run else (None, None)
     match kind:
-        case "far" if now.worst_db is None:
-            return "With labels in the data, set a floor on top-1.", "--max-drop 1"
-        case "far" if now.worst_db is not None:
-            floor = max(GOOD_DB, 5 * math.ceil(now.worst_db / 5 + 0.5))
-            return "With this floor, the worst tensors are repaired until it holds.", f"--min-sqnr {floor}"
-        case "untrained":
-            words = now.run.command if now.run else ()
-            data = words[words.index("--data") + 1] if "--data" in words else "DATA"
-            command = ["qcompiler", "finetune", output, "--data", data, "--teacher", model, "-o", "trained.onnx"]
-            return "This trains it to follow the original.", shlex.join(command)
-        case "slower" if now.float_latency_ms:
-            budget = f"--budget latency={milliseconds(now.float_latency_ms).replace(' ', '')}"
-            return "With this budget, formats are chosen by their measured speed.", budget
-        case "no_gain":
-            command = ["qcompiler", "convert", model, "-o", "float.onnx"]
-            return "Unless the target needs integers, keep the model in float.", shlex.join(command)
+        case "untrained" | "far_pruned" if output:
+            remedy = "This trains it to follow the original."
+            paste = _command(run, "finetune", output, "--teacher", model, "-o", beside(output, "trained"), data=True)
+        case "slower" if now.float_latency_ms and now.setting("budget", "latency") is None:
+            remedy = "With this budget, formats are chosen by their measured speed."
+            paste = f"--budget latency={milliseconds(now.float_latency_ms).replace(' ', '')}"
+        case "no_gain" if model:
+            remedy = "Unless the target needs integers, keep the model in float."
+            paste = _command(run, "convert", model, "-o", beside(model, "float"))
         case "broken_rules" if now.target:
-            target = str((now.run and now.run.settings.get("target")) or now.target)
-            return "This lists every violation.", shlex.join(["qcompiler", "check", output, "--target", target])
+            remedy = "This lists every violation."
+            paste = _command(run, "check", output, "--target", str(now.setting("target") or now.target))
         case "nothing_quantized":
-            return "This lists the layers that have weights.", shlex.join(["qcompiler", "inspect", model])
+            remedy, paste = "This lists the layers that have weights.", _command(run, "inspect", model, data=True)
         case "refinement_diverges":
-            rate = now.setting("refinement", "learning_rate", default=1) / 4
-            return "Put this in the file given as --config.", f"[refinement]\nlearning_rate = {rate:g}"
+            rate = now.number("refinement", "learning_rate", default=1) / 4
+            remedy, paste = "Put this in the file given as --config.", f"[refinement]\nlearning_rate = {rate:g}"
         case "training_diverges":
-            return "Take smaller steps.", f"--learning-rate {now.setting('learning_rate', default=1) / 4:g}"
+            remedy, paste = "Take smaller steps.", f"--learning-rate {now.number('learning_rate', default=1) / 4:g}"
         case "short_training":
-            seconds = 4 * max(now.setting("time_limit", default=0), now.seconds, 15)
-            return "Train for longer, in place of any number of epochs.", f"--time-limit {seconds:.0f}"
-    return _OPTIONS.get(kind, ("", ""))
+            seconds = 4 * max(now.number("time_limit", default=0), now.seconds, 15)
+            remedy, paste = "Train for longer, in place of any number of epochs.", f"--time-limit {seconds:.0f}"
+    return (remedy, paste) if paste else _OPTIONS.get(kind, ("", ""))

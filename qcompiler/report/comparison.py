@@ -16,6 +16,7 @@ from qcompiler.report.run import Run
 from qcompiler.report.tables import filled_table, labelled, size
 
 _LABELS = 10  # their width
+_EXACT_DB = 100.0  # above it is only the noise of float arithmetic
 _MOST_LAYERS = 12  # in the text
 
 Cause = Literal["clipping", "rounding", "scale", "changed", "saturation"]
@@ -86,6 +87,7 @@ class LayerComparison(_Finite):
     activation: ActivationQuantizer | None
     weights: WeightQuantizer | None
     input: str | None = None  # the quantized tensor that is its first input
+    names: tuple[str, ...] = ()  # of its nodes and of all that they read and write, in either model
 
 
 class Finding(_Finite):
@@ -143,6 +145,16 @@ class Comparison(Measurement, Paged):
     finding_samples: int = 0
     run: Run | None = None  # from `job.runs.run_of`
 
+    def gain(self, index: int) -> str:
+        """What removing the findings up to that one wins. As a difference, since they are measured on few samples."""
+        run, left = self.execution, self.findings[index].without_db
+        if run is None or left is None:
+            return ""
+        saturates = any(each.cause == "saturation" for each in self.findings[: index + 1])
+        gain = left - (run.optimized_db if saturates and run.optimized_db is not None else run.exact_db)
+        effect = "no error is left" if left >= _EXACT_DB else f"the model gains {gain:.1f} dB"
+        return f"Without it{' and those before' * bool(index)}, {effect if gain > 0.05 else 'nothing is gained yet'}."
+
     def __str__(self) -> str:
         parts = [labelled(_heading(self), _LABELS), _outputs(self), _layers(self), *_findings(self)]
         return "\n\n".join(filter(None, [*parts, labelled(self._remarks(), _LABELS)]))
@@ -164,7 +176,10 @@ def _heading(found: Comparison) -> Iterator[tuple[str, str]]:
         if each.score is not None and each.float_score is not None:
             yield "Top-1", f"{each.float_score:.4g} → {each.score:.4g}" + (f" on {name} data" if name else "")
     if (run := found.execution) is not None and run.optimized_db is not None:
-        yield "Execution", f"{run.optimized_db:.1f} dB optimized, {run.exact_db:.1f} dB exact, on {run.samples} samples"
+        yield (
+            "Execution",
+            f"an optimized session has {run.optimized_db - run.exact_db:+.1f} dB against exact Q/DQ arithmetic",
+        )
 
 
 def _cell(number: float | None, style: str = ".1f") -> str:
@@ -209,8 +224,6 @@ def _clipped(layer: LayerComparison) -> str:
 
 def _findings(found: Comparison) -> Iterator[str]:
     for number, each in enumerate(found.findings, 1):
-        figures = f"{each.share:.0%} of the error. Alone it leaves {each.alone_db:.1f} dB"
-        if each.without_db is not None:
-            figures += f"; without it{' and those above' * (number > 1)}, the model has {each.without_db:.1f} dB"
-        lines = [each.text, f"{figures}.", each.remedy, *(f"  {line}" for line in each.paste.split("\n") if line)]
+        figures = f"{each.share:.0%} of the error. {found.gain(number - 1)}".strip()
+        lines = [each.text, figures, each.remedy, *(f"  {line}" for line in each.paste.split("\n") if line)]
         yield labelled(((f"Finding {number}", line) for line in lines), _LABELS)

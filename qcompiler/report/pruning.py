@@ -37,7 +37,7 @@ class PrunedLayer(Record):
     op: str
     mask: tuple[bool, ...]  # True where the channel is kept
     scores: tuple[float | None, ...]  # higher matters more; None where the channel could not be removed
-    group: int | None  # layers with the same number lose channels together; None for a layer left whole
+    group: int | None  # layers with the same number lose channels together; None for one that can lose none
     reason: str | None  # why it is left whole
 
     @property

@@ -176,7 +176,8 @@ def test_takes_a_keras_file(reference):
     folder = reference.prepare("resnet8")
     report = qc.prune(folder / "model.h5", folder / "calibration.npz", keep="macs=75%").report
     assert report.agreement > 65
-    assert [layer.reason is None for layer in report.layers] == [True] * 9 + [False]
+    assert [layer.group is None for layer in report.layers] == [False] * 9 + [True]
+    assert all((layer.reason is None) == (layer.kept < layer.channels) for layer in report.layers)
 
 
 def test_magnitude_scores_need_no_torch(command):

@@ -12,7 +12,7 @@ import numpy as np
 from qcompiler.errors import printable
 from qcompiler.ir.plan import Timeline
 from qcompiler.log import Curve
-from qcompiler.report.comparison import ActivationQuantizer, LayerComparison
+from qcompiler.report.comparison import ActivationQuantizer, Finding, LayerComparison
 from qcompiler.report.page.parts import Chart, anchor
 from qcompiler.report.tables import size
 
@@ -76,8 +76,8 @@ def naming(names: Sequence[str], shown: Sequence[str], value: str) -> Figure:
     return {"hovertext": list(map(label, shown)), "customdata": list(map(anchor, names)), "hovertemplate": template}
 
 
-def pointer(x: float, y: float, text: str, rightward: bool, down: bool = False) -> Figure:
-    place = {"ax": 22 if rightward else -22, "ay": 14 if down else -14, "xanchor": "left" if rightward else "right"}
+def pointer(x: float, y: float, text: str, rightward: bool) -> Figure:
+    place = {"ax": 22 if rightward else -22, "ay": -14, "xanchor": "left" if rightward else "right"}
     style = {"font": {"color": "--text"}, "bgcolor": "--panel", "arrowcolor": "--muted", "arrowwidth": 1}
     return {"x": x, "y": y, "text": text, **place, **style}
 
@@ -89,7 +89,9 @@ def level(y: float, text: str) -> Figure:
     return {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": style, "label": words}
 
 
-def depth(layers: Sequence[LayerComparison], validation: Sequence[LayerComparison]) -> Chart:
+def depth(
+    layers: Sequence[LayerComparison], validation: Sequence[LayerComparison], findings: Sequence[Finding]
+) -> Chart:
     def finite(values: Sequence[float]) -> list[float | None]:
         return [each if each < _EXACT_DB else None for each in values]
 
@@ -105,18 +107,26 @@ def depth(layers: Sequence[LayerComparison], validation: Sequence[LayerCompariso
         other = {each.tensor: each.similarity.sqnr_db for each in validation}
         values = finite([other.get(each.tensor, _EXACT_DB) for each in layers])
         traces.append(line(steps, values, "--third", name="on validation data", **hover))
-    worst = int(np.argmin(own))
-    marks = [pointer(worst + 1, own[worst], label(shown[worst], 32), worst < len(own) / 2, down=True)]
-    return Chart(
-        "Error along the depth",
-        "Lower is worse. A low dot is a layer that adds much error by itself; click it to open its row.",
-        figure(
-            traces,
-            counting("layer, in the order of running", len(layers)),
-            {"title": "SQNR, dB"},
-            annotations=marks if own[worst] < _EXACT_DB else [],
-        ),
+    # A culprit's own SQNR may be the best of all, as that of boxes is, whose range ruins the scores beside them.
+    shares = {name: sum(each.share for each in findings if each.layer == name) for name in names}
+    places = sorted({names.index(name) for name in names if shares[name]}, key=lambda at: -shares[names[at]])
+    caption, more = (
+        "Lower is worse. A dot is what a layer adds by itself; click it to open its row.",
+        Figure(),
     )
+    if places:
+        heights = [100 * shares[names[at]] for at in places]
+        hover = naming([names[at] for at in places], [shown[at] for at in places], "%{y:.0f}% of the outputs' error")
+        style: Figure = {"width": max(0.5, len(layers) / 100), "opacity": 0.55, "yaxis": "y2", "name": "findings"}
+        traces.append(bars([at + 1 for at in places], heights, "--bad", **style, **hover))
+        text = f"{label(shown[places[0]], 24)}: {heights[0]:.0f}%"
+        mark = pointer(places[0] + 1, heights[0], text, places[0] < len(layers) / 2) | {"yref": "y2"}
+        axis = {"overlaying": "y", "side": "right", "range": [0, 120], "tickvals": [0, 50, 100], "ticksuffix": "%"}
+        plain = {"showgrid": False, "zeroline": False, "fixedrange": True, "automargin": True, "color": "--bad"}
+        more = {"yaxis2": axis | plain, "annotations": [mark]}
+        caption += " A red bar is a layer's share of the error at the outputs, which matters more."
+    x = counting("layer, in the order of running", len(layers))
+    return Chart("Error along the depth", caption, figure(traces, x, {"title": "SQNR, dB"}, **more))
 
 
 def memory(schedule: Timeline, budget: float | None) -> Chart:
@@ -141,7 +151,11 @@ def histogram(quantizer: ActivationQuantizer, side: str) -> Chart | None:
     width = (seen.high - seen.low) / len(seen.counts) or 1.0
     middles = [seen.low + (index + 0.5) * width for index in range(len(seen.counts))]
     low, high = quantizer.range or (-math.inf, math.inf)
-    colours = ["--first" if low - width / 2 <= each <= high + width / 2 else "--bad" for each in middles]
+    # A value just past the range is only rounded, so red goes to the farthest bars, until they hold what is clipped.
+    colours, left = ["--first"] * len(middles), round(quantizer.clipped * sum(seen.counts), 3)
+    for beyond, index in sorted(((max(low - x, x - high), i) for i, x in enumerate(middles)), reverse=True):
+        if left > 0 and beyond > -width / 2:
+            colours[index], left = "--bad", left - seen.counts[index]
     hover = "%{x:.4g}: %{y:,} values<extra></extra>"
     trace = bars(middles, [each or None for each in seen.counts], colours, width=width, hovertemplate=hover)
     band = {"type": "rect", "yref": "paper", "x0": low, "x1": high, "y0": 0, "y1": 1, "layer": "below"}

@@ -7,6 +7,7 @@ import functools
 import gzip
 import html
 import json
+import re
 from dataclasses import replace
 from importlib.resources import files
 from typing import Any
@@ -20,13 +21,15 @@ from qcompiler.report.comparison import Comparison
 from qcompiler.report.details import DetailedReport, DetailedTraining
 from qcompiler.report.frontier import Sweep
 from qcompiler.report.page.frontier import of_sweep
-from qcompiler.report.page.parts import Drawer, Page, anchor
+from qcompiler.report.page.parts import TONES, Drawer, Page, anchor
 from qcompiler.report.page.pruning import of_pruning
 from qcompiler.report.page.quantization import of_comparison, of_quantization, of_training
 from qcompiler.report.pruning import PruningReport
 from qcompiler.report.schema import Report
 from qcompiler.report.training import TrainingReport
 from qcompiler.version import __version__
+
+_SPANS = re.compile(r"`([^`']+)`|((?<!\w)'.*?'(?!\w)|.)")
 
 
 def render(record: BaseModel) -> str:
@@ -42,6 +45,7 @@ def render(record: BaseModel) -> str:
         sections=sections,
         anchor=anchor,
         anchored={row.anchor for section in sections if section.table for row in section.table.rows if row.anchor},
+        tones=TONES,
         keep=keep,
         contents=lambda: _packed(json.dumps(kept, default=vars, separators=(",", ":"), allow_nan=False)),
         plotly=_plotly(),
@@ -77,8 +81,13 @@ def _page(record: BaseModel) -> Page:
 def _shown(drawer: Drawer) -> Drawer:
     """The script writes these, so the template's care does not reach them."""
     facts, entries = ([(printable(a), printable(b)) for a, b in pairs] for pairs in (drawer.facts, drawer.entries))
-    snippets = [replace(each, label=printable(each.label), text=_lines(each.text)) for each in drawer.snippets]
-    return replace(drawer, facts=facts, entries=entries, snippets=snippets)
+    return replace(drawer, facts=facts, entries=entries, advice=())  # the template writes that
+
+
+def _prose(text: str) -> Markup:
+    """What stands in backticks is code. A name, which stands in quotes, stays as it is."""
+    spans = _SPANS.findall(printable(text))
+    return Markup().join(Markup("<code>{}</code>").format(code) if code else plain for code, plain in spans)
 
 
 def _lines(text: str) -> str:
@@ -96,6 +105,7 @@ def _template() -> jinja2.Template:
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["lines"] = lambda text: Markup.escape(_lines(text))
+    environment.filters["prose"] = _prose
     return environment.from_string(_asset("page.html"))
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 
-from qcompiler.report.advice import Situation, advised
+from qcompiler.report.advice import Advice, Situation, advised, runnable
 from qcompiler.report.frontier import Point, Sweep
 from qcompiler.report.page import charts, layers, sections
 from qcompiler.report.page.parts import (
+    TONES,
     Card,
     Cell,
     Chart,
@@ -17,11 +17,11 @@ from qcompiler.report.page.parts import (
     Page,
     Row,
     Section,
-    Snippet,
     number,
     plural,
     table,
 )
+from qcompiler.report.run import Run
 from qcompiler.report.tables import count, size
 
 _SWEPT = {"weights": "weight_bytes", "activations": "activation_bytes", "total": "total_bytes"}
@@ -29,24 +29,23 @@ _SWEPT = {"weights": "weight_bytes", "activations": "activation_bytes", "total":
 
 def of_sweep(sweep: Sweep) -> Page:
     least, most = sweep.points[0], sweep.points[-1]
-    columns = [Column("Budget"), *(Column(head, True) for head in _HEADS), Column("Frontier"), Column("Model")]
-    rows = [Row(_cells(point), _drawer(point), point.budget) for point in sweep.points]
+    columns = [
+        Column("Budget"),
+        Column("Verdict"),
+        *(Column(head, True) for head in _HEADS),
+        Column("Frontier"),
+        Column("Model"),
+    ]
+    rows = [Row(_cells(point), _drawer(point, sweep.run), point.budget) for point in sweep.points]
     cards = [_card("Smallest", least, sweep), _card("Largest", most, sweep)]
     score = [] if sweep.float_score is None else [f"Top-1 {sweep.float_score:.1f}%"]
-    reach = (
-        f"from {size(least.size_bytes)} to {size(most.size_bytes)}" if len(rows) > 1 else f"of {size(most.size_bytes)}"
-    )
     return Page(
-        "sweep",
-        sections.subject(sweep.run),
-        f"{plural(len(rows), 'model')} {reach}",
-        "",
+        *sections.opening("sweep", sweep, sweep.run, advised(sweep, Situation(sweep.run, sweep.target))),
         f"For target '{sweep.target}', against the float model on {plural(sweep.samples, 'calibration sample')}.",
         [*cards, Card("Float", size(sweep.float_size_bytes), score)],
-        advised(sweep, Situation(sweep.run, sweep.target)),
         [
             Section("Frontier", charts=_frontiers(sweep)),
-            Section("Models", "Open a row for its widths, and the option that makes it.", table=table(columns, rows)),
+            Section("Models", "Open a row for the command that makes it, and its widths.", table=table(columns, rows)),
             sections.run_section(sweep.run),
         ],
         sweep.notes,
@@ -89,6 +88,7 @@ def _cells(point: Point) -> list[Cell]:
     usage = point.usage
     return [
         Cell(point.budget),
+        Cell("") if point.verdict is None else Cell(point.verdict.level, tone=TONES[point.verdict.level]),
         number(usage.mean_weight_bits, "{:.2f}"),
         *(Cell(size(each), each) for each in (usage.weight_bytes, usage.activation_bytes)),
         Cell(count(usage.bops), usage.bops),
@@ -100,7 +100,7 @@ def _cells(point: Point) -> list[Cell]:
     ]
 
 
-def _drawer(point: Point) -> Drawer:
+def _drawer(point: Point, run: Run | None) -> Drawer:
     bits = [each if isinstance(each, int) else None for each in point.widths.values()]
     hover = {"hovertext": list(map(charts.label, point.widths)), "hovertemplate": "%{hovertext}: %{y}<extra></extra>"}
     trace = charts.bars(range(1, len(bits) + 1), bits, "--first", **hover)
@@ -108,5 +108,6 @@ def _drawer(point: Point) -> Drawer:
     tally = sorted(Counter(bits).items(), key=lambda item: item[0] or 32)
     caption = ", ".join(f"{n} at {each} bits" if each else f"{n} in float" for each, n in tally)
     chart = Chart("Widths", f"{caption}.", charts.figure([trace], charts.counting("tensor", len(bits)), y))
-    option = Snippet("For quantize, with the sweep's other options", shlex.join(["--budget", point.budget]))
-    return Drawer(charts=[chart] if bits else [], snippets=[option])
+    said = "" if point.verdict is None else f"{point.verdict.level.capitalize()}. {point.verdict.reason}"
+    advice = runnable(Advice(said, "This makes the model.", f"--budget {point.budget}"), run)
+    return Drawer(charts=[chart] if bits else [], advice=[advice])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from qcompiler.measure.errors import BEST_DB
-from qcompiler.report.comparison import ActivationQuantizer, Comparison, LayerComparison
+from qcompiler.report.advice import Advice
+from qcompiler.report.comparison import ActivationQuantizer, Comparison, Finding, LayerComparison
 from qcompiler.report.page import charts
-from qcompiler.report.page.parts import Cell, Chart, Column, Drawer, Row, Section, Snippet, Tone, number, table
+from qcompiler.report.page.parts import Cell, Chart, Column, Drawer, Row, Section, Tone, number, table
 from qcompiler.report.schema import LayerReport
 from qcompiler.report.tables import count, size
 from qcompiler.resources.ledger import LayerUsage
@@ -116,14 +117,21 @@ def section(layers: Sequence[Layer], comparison: Comparison | None) -> Section:
     for place, layer in enumerate(layers, 1):
         own = [each for each in findings if each.layer == layer.name and layer.name not in seen]
         cells = _cells(layer, place, sum(each.share for each in own) if own else None, custom)
-        drawer = _drawer(layer, [Snippet(f"{each.text} {each.remedy}", each.paste) for each in own if each.paste])
-        words = f"{layer.error.tensor} {layer.error.float_tensor or ''}" if layer.error else ""
+        drawer = _drawer(layer, [Advice(each.text, each.remedy, each.paste) for each in own])
+        words = " ".join(_names(layer.error, own)) if layer.error else ""
         rows.append(Row(cells, drawer, "" if layer.name in seen else layer.name, words))
         seen.add(layer.name)
     intro = "Click a heading to sort, and a row to open it."
     if comparison is not None:
         intro += f" Errors are measured on {comparison.layer_samples:,} samples."
     return Section("Layers", intro, table=table(columns, rows, "Filter by layer, op or tensor"))
+
+
+def _names(layer: LayerComparison, findings: Sequence[Finding]) -> Iterable[str]:
+    names = [layer.tensor, layer.float_tensor, layer.input, *layer.names]
+    names += [layer.weights.tensor] if layer.weights else []
+    names += [name for each in findings for name in (each.tensor, each.float_tensor)]
+    return dict.fromkeys(filter(None, names))
 
 
 def decibels(value: float | None) -> Cell:
@@ -155,7 +163,7 @@ def _cells(layer: Layer, place: int, share: float | None, custom: Sequence[str])
     ]
 
 
-def _drawer(layer: Layer, snippets: Sequence[Snippet]) -> Drawer:
+def _drawer(layer: Layer, advice: Sequence[Advice]) -> Drawer:
     facts, drawn = {"Node": layer.name}, list[Chart | None]()
     if (kernel := layer.kernel) is not None:
         facts |= {"Input": kernel.input or "float", "Weights": kernel.weights or ""}
@@ -181,7 +189,7 @@ def _drawer(layer: Layer, snippets: Sequence[Snippet]) -> Drawer:
     if (usage := layer.usage) is not None:
         facts |= {"MACs": count(usage.macs), "Live memory": size(usage.activation_bytes)}
     filled = [(label, text) for label, text in facts.items() if text]
-    return Drawer(filled, charts=[chart for chart in drawn if chart], snippets=snippets)
+    return Drawer(filled, charts=[chart for chart in drawn if chart], advice=advice)
 
 
 def _in_decibels(value: float | None) -> str:

@@ -42,7 +42,8 @@ async function draw(plot) {
   if (!figures.has(plot)) return;
   const { data, layout } = themed(figures.get(plot));
   const size = { width: plot.clientWidth, height: plot.clientHeight };
-  await Plotly.react(plot, data, { ...layout, ...size }, { displayModeBar: false, showTips: false });
+  const dragmode = !matchMedia("(any-pointer: coarse)").matches && "zoom"; // a finger on a chart scrolls the page
+  await Plotly.react(plot, data, { ...layout, ...size, dragmode }, { displayModeBar: false, showTips: false });
   plot.removeAllListeners("plotly_click");
   plot.on("plotly_click", ({ points }) => points[0].customdata && reveal(points[0].customdata));
   widths.observe(plot);
@@ -65,25 +66,19 @@ async function drawAll() {
 
 const drawers = new Map();
 
-function snippet({ label, text }) {
-  const head = element("div", "", element("span", "", label), element("button", "copy", "Copy"));
-  return element("div", "snippet", head, element("pre", "", text));
-}
-
 function figure({ title, caption, figure }) {
   const plot = element("div", "plot");
   figures.set(plot, figure);
   return element("figure", "", element("figcaption", "", element("h3", "", title), element("p", "", caption)), plot);
 }
 
-function drawerOf(row, { facts, entries, charts, snippets }) {
+function drawerOf(row, { facts, entries, charts }) {
   const fact = ([label, text]) => element("div", "", element("dt", "", label), element("dd", "", text));
   const entry = (texts) => element("li", "", ...texts.map((text) => element("span", "", text)));
-  const body = element("div", "");
+  const body = element("div", "", row.querySelector("template")?.content.cloneNode(true) ?? "");
   if (charts.length) body.append(element("div", "charts", ...charts.map(figure)));
   if (facts.length) body.append(element("dl", "facts", ...facts.map(fact)));
   if (entries.length) body.append(element("ul", "", ...entries.map(entry)));
-  body.append(...snippets.map(snippet));
   const cell = element("td", "", body);
   cell.colSpan = row.cells.length;
   return element("tr", "drawer", cell);
@@ -192,9 +187,10 @@ document.addEventListener("click", (event) => {
   if (target?.id === "theme") setDark(!root.classList.contains("dark"));
   else if (target?.matches(".copy")) copy(target);
   else if (target?.dataset.open) reveal(target.dataset.open);
-  else if (target?.hash) {
+  else if (target?.hash && location.protocol === "about:") {
     event.preventDefault(); // in a notebook's frame, the link would load the notebook
     document.querySelector(target.hash).scrollIntoView();
+    document.querySelector(target.hash).focus({ preventScroll: true });
   }
 });
 

@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from qcompiler.measure.verdict import Level, Verdict
 from qcompiler.report.advice import Advice
 
 Tone = Literal["", "good", "warn", "bad"]
 Facts = Sequence[tuple[str, str]]
+
+TONES: dict[Level, Tone] = {"good": "good", "check it": "warn", "poor": "bad"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Drawer:
     facts: Facts = ()
     entries: Facts = ()  # a name, and what is said of it
     charts: Sequence[Chart] = ()
-    snippets: Sequence[Snippet] = ()
+    advice: Sequence[Advice] = ()  # comes first
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,10 @@ class Section:
     facts: Facts = ()
     snippets: Sequence[Snippet] = ()
 
+    @property
+    def anchor(self) -> str:
+        return self.title.lower()
+
     def __bool__(self) -> bool:
         return bool(self.charts or self.facts or self.snippets or (self.table and self.table.rows))
 
@@ -98,11 +105,11 @@ class Section:
 class Page:
     command: str
     subject: str  # the model, where its name is known
-    headline: str
-    tone: Tone
+    verdict: Verdict | None  # None in a report that was stored before there were any
+    step: Advice | None  # the verdict's reason, and what to do next
+    warnings: Sequence[Advice]
     method: str  # how the figures were measured
     cards: Sequence[Card | None]
-    warnings: Sequence[Advice]
     sections: Sequence[Section]
     notes: Sequence[str] = ()
     findings: Sequence[tuple[float, Advice]] = ()  # the causes of error, with their shares

@@ -17,7 +17,7 @@ def of_pruning(report: PruningReport) -> Page:
     old, new = report.before, report.after
     work = new.macs / max(old.macs, 1)
     cards = [
-        sections.quality_card(report.outputs),
+        *sections.quality_cards(report.outputs),
         sections.score_card(report.score, report.float_score, "Top-1"),
         sections.size_card(new.size_bytes, old.size_bytes),
         Card("MACs", count(new.macs), [f"{work:.0%} of {count(old.macs)}"], share=work),
@@ -34,13 +34,10 @@ def of_pruning(report: PruningReport) -> Page:
     columns += [Column("Share kept", True), Column("Group", True, "Layers of one group lose channels together")]
     rows = [_row(layer, place) for place, layer in enumerate(report.layers, 1)]
     return Page(
-        "prune",
-        sections.subject(report.run),
-        f"{total - kept:,} of {total:,} channels removed, with {sections.closeness(report.outputs)}",
-        "warn" if report.warnings else "good",
-        f"Pruned by {how}{', then repaired' * report.repaired}. Checked against the original on {samples}.",
+        *sections.opening("prune", report, report.run, advised(report, Situation(report.run, report.target))),
+        f"{total - kept:,} of {total:,} channels were removed by {how}{', and the rest repaired' * report.repaired}. "
+        f"Checked against the original on {samples}.",
         cards,
-        advised(report, Situation(report.run, report.target)),
         [
             sections.outputs_section(report.outputs),
             Section("Channels", charts=[_channels(report.layers)] if report.layers else []),

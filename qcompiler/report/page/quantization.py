@@ -10,21 +10,17 @@ from qcompiler.report.advice import Situation, advised
 from qcompiler.report.comparison import Comparison, Measurement
 from qcompiler.report.details import DetailedReport, DetailedTraining, Details
 from qcompiler.report.page import charts, layers, sections
-from qcompiler.report.page.parts import Card, Cell, Column, Page, Row, Section, Tone, number, plural, table
+from qcompiler.report.page.parts import Card, Cell, Column, Page, Row, Section, number, plural, table
 from qcompiler.report.tables import size
 
 _BRIEF = "Give report= to measure each layer's error too."
 
 
 def of_quantization(report: DetailedReport) -> Page:
-    far = "far" in report.warning_kinds.values()
-    ratio, close = report.float_size_bytes / report.size_bytes, sections.closeness(report.outputs)
-    headline = f"{f'{ratio:.1f}× smaller' if ratio >= 1.05 else 'No smaller'}, with {close}"
-    tone: Tone = "bad" if far or report.violations else "warn" if report.warnings else "good"
     stored = [f"{size(report.weight_bytes)} of weights"] if report.weight_bytes else []
     stored += [f"{report.usage.mean_weight_bits:.3g} bits a weight"] if report.usage and stored else []
     cards = [
-        sections.quality_card(report.outputs, "bad" if far else ""),
+        *sections.quality_cards(report.outputs),
         sections.score_card(report.score, report.float_score),
         sections.size_card(report.size_bytes, report.float_size_bytes, *stored),
         sections.latency_card(report.latency_ms, report.float_latency_ms),
@@ -41,14 +37,11 @@ def of_quantization(report: DetailedReport) -> Page:
         Row([Cell(each.node or "(model)", under=each.message), Cell(each.rule)]) for each in report.violations
     ]
     samples = plural(report.samples, "held-out sample" if report.held_out else "calibration sample")
+    now = Situation(None, report.target, has_labels=report.score is not None)
     return Page(
-        "quantize",
-        sections.subject(report.run),
-        f"Far from the float model, with {close}" if far else headline,
-        tone,
+        *sections.opening("quantize", report, report.run, report.advice or advised(report, now)),
         f"Checked in {report.session} against the float model, on {samples}.",
         cards,
-        report.advice or advised(report, Situation(None, report.target, sections.worst_db(report.outputs))),
         [
             Section("Violations", table=table([Column("Node"), Column("Rule")], violations)),
             sections.outputs_section(report.outputs),
@@ -58,7 +51,7 @@ def of_quantization(report: DetailedReport) -> Page:
             sections.run_section(report.run),
         ],
         [*repairs, *report.notes, *_gaps(report), *[_BRIEF] * (report.run is None)],
-        sections.findings(report.comparison),
+        sections.findings(report.comparison, report.run),
     )
 
 
@@ -99,25 +92,16 @@ def of_training(report: DetailedTraining) -> Page:
     work = [f"{report.epochs:.3g} epochs of {report.training_samples:,} samples", f"in {report.seconds:.0f} s"]
     cards.append(Card("Training", plural(report.steps, "step"), work))
     cards += [] if report.size_bytes is None else [Card("Size", size(report.size_bytes))]
-    if not report.kept_step:
-        headline = "Training did not improve the model"
-    elif before.top1 is not None and after.top1 != before.top1:
-        headline = f"Top-1 rose from {before.top1:.1f}% to {after.top1:.1f}%"
-    else:
-        headline = f"The loss fell from {before.loss:.4g} to {after.loss:.4g}"
     notes = [f"Images were changed at random: {', '.join(report.augmentation)}."] * bool(report.augmentation)
     notes += [f"It ran on {report.processes} processes."] * (report.processes > 1)
     notes += [f"It resumed at step {report.resumed_at}."] * (report.resumed_at > 0)
     own = layers.joined(report.comparison, report.layer_usage, scopes=report.scopes)
+    advice = report.advice or advised(report, Situation(seconds=report.seconds))
     return Page(
-        "finetune",
-        sections.subject(report.run),
-        headline,
-        "warn" if report.warnings else "good",
+        *sections.opening("finetune", report, report.run, advice),
         f"It learned from {' and '.join(f'the {each}' for each in report.learned_from)}, and was checked in ONNX "
         f"Runtime on {plural(report.validation_samples, 'held-out sample')}.",
         cards,
-        report.advice or advised(report, Situation(seconds=report.seconds)),
         [
             Section("Training", charts=charts.training(report.curves, report.kept_step)),
             *_anatomy(report, own, report.schedule),
@@ -128,27 +112,21 @@ def of_training(report: DetailedTraining) -> Page:
 
 
 def of_comparison(found: Comparison) -> Page:
-    outputs, own = _qualities(found), layers.joined(found)
-    cards = [sections.quality_card(outputs), sections.score_card(found.score, found.float_score, "Top-1")]
-    samples = plural(found.samples, "sample")
-    if (other := found.validation) is not None:
-        if (card := sections.quality_card(_qualities(other))) is not None:
-            cards.append(Card("Validation", card.value, card.lines))
+    own, samples, cards = layers.joined(found), plural(found.samples, "sample"), list[Card | None]()
+    if (other := found.validation) is not None:  # which the verdict is from
+        cards += sections.quality_cards(_qualities(other), ", on validation data")
         cards.append(sections.score_card(other.score, other.float_score, "Validation top-1"))
+        cards.append(sections.score_card(found.score, found.float_score, "Calibration top-1"))
         samples += f", and {other.samples:,} for validation"
+    else:
+        cards += sections.quality_cards(_qualities(found))
+        cards.append(sections.score_card(found.score, found.float_score, "Top-1"))
+    now = Situation(found.run, found.target, has_labels=found.score is not None)
     cards.append(sections.size_card(found.size_bytes, found.float_size_bytes))
-    if (run := found.execution) is not None and run.optimized_db is not None:
-        lines = ["in an optimized session", f"{run.exact_db:.1f} dB with exact Q/DQ arithmetic"]
-        saturates = any(each.cause == "saturation" for each in found.findings)
-        cards.append(Card("Execution", f"{run.optimized_db:.1f} dB", lines, "bad" if saturates else ""))
     return Page(
-        "compare",
-        sections.subject(found.run),
-        f"The quantized model has {sections.closeness(outputs)}",
-        "warn" if found.warnings else "",
+        *sections.opening("compare", found, found.run, advised(found, now)),
         f"Run in {found.session} against the float model, on {samples}.",
         cards,
-        advised(found, Situation(found.run, found.target)),
         [
             sections.error_section(found),
             layers.section(own, found),
@@ -157,13 +135,13 @@ def of_comparison(found: Comparison) -> Page:
             sections.run_section(found.run),
         ],
         found.notes,
-        sections.findings(found),
+        sections.findings(found, found.run),
     )
 
 
 def _qualities(found: Measurement) -> list[OutputQuality]:
     return [
-        OutputQuality(each.name, each.similarity.sqnr_db if each.similarity else None, *figures)
+        each.quality or OutputQuality(each.name, each.similarity.sqnr_db if each.similarity else None, *figures)
         for each in found.outputs
         for figures in [(each.worst_channels_db, each.agreement)]
     ]

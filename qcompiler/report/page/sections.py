@@ -9,45 +9,42 @@ from collections.abc import Mapping, Sequence
 import tomlkit
 
 from qcompiler.log import Event
-from qcompiler.measure.errors import BEST_DB
 from qcompiler.measure.tally import OutputQuality
-from qcompiler.report.advice import Advice
+from qcompiler.measure.verdict import Verdict
+from qcompiler.report.advice import Advice, runnable
 from qcompiler.report.comparison import Comparison
-from qcompiler.report.page import charts, layers
-from qcompiler.report.page.parts import Card, Cell, Column, Drawer, Row, Section, Snippet, Tone, number, plural, table
+from qcompiler.report.page import charts
+from qcompiler.report.page.parts import Card, Cell, Column, Drawer, Row, Section, Snippet, number, plural, table
+from qcompiler.report.records import Paged
 from qcompiler.report.run import CONFIG_FILE, Run
 from qcompiler.report.tables import milliseconds, size
 
 _MOST_FINDINGS = 3  # in the verdict; the table of layers has all
+_MOST_OUTPUTS = 2  # likewise
 _MOST_EVENTS = 300  # of one pass
 
 
-def _least(values: Sequence[float | None]) -> float | None:
-    return min((each for each in values if each is not None), default=None)
+def opening(
+    command: str, record: Paged, run: Run | None, advice: Sequence[Advice]
+) -> tuple[str, str, Verdict | None, Advice | None, list[Advice]]:
+    """The first fields of a `Page`. The verdict is the record's, and is not said again among the warnings."""
+    verdict, step = record.verdict, None
+    if verdict is not None:
+        paste = next((each.paste for each in advice if each.problem == str(verdict)), verdict.paste)
+        step = runnable(Advice("", verdict.step, paste), run)
+    warnings = [runnable(each, run) for each in advice if each.problem != str(verdict)]
+    return command, " → ".join(filter(None, (run.model, run.output))) if run else "", verdict, step, warnings
 
 
-def worst_db(outputs: Sequence[OutputQuality]) -> float | None:
-    return _least([each.worst_channels_db for each in outputs])
-
-
-def closeness(outputs: Sequence[OutputQuality]) -> str:
-    """For a headline."""
-    agreement, level = _least([each.agreement for each in outputs]), worst_db(outputs)
-    if agreement is not None:
-        return f"{agreement:.1f}% of predictions unchanged"
-    return "outputs unchanged" if level is None or level >= BEST_DB else f"an SQNR of {level:.1f} dB"
-
-
-def quality_card(outputs: Sequence[OutputQuality], tone: Tone = "") -> Card | None:
-    whole, worst = _least([each.sqnr_db for each in outputs]), worst_db(outputs)
-    agreement = _least([each.agreement for each in outputs])
-    which = f" of the worst of {len(outputs)} outputs" if len(outputs) > 1 else " of the output"
-    if whole is None:
-        return None if agreement is None else Card("Quality", f"{agreement:.1f}%", [f"Agreement{which}"], tone)
-    lines = [f"SQNR{which}"]
-    lines += [f"{worst:.1f} dB in the worst channels"] if worst is not None and worst < whole - 1 else []
-    lines += [] if agreement is None else [f"{agreement:.1f}% agreement"]
-    return Card("Quality", "Exact" if whole >= BEST_DB else f"{whole:.1f} dB", lines, tone)
+def quality_cards(outputs: Sequence[OutputQuality], where: str = "") -> list[Card]:
+    """The headline figures of the worst outputs, word for word as the verdict and the summary give them."""
+    cards = []
+    for output in sorted(outputs, key=lambda output: output.worst_channels_db or 0)[:_MOST_OUTPUTS]:
+        measure, _, figure = output.headline.partition(" ")
+        value, _, span = figure.removesuffix(")").partition(" (")
+        lines = [*[f"likely {span}"] * bool(span), f"of '{output.name}'{where}", *output.figures[1:]]
+        cards.append(Card(measure, value, lines))
+    return cards
 
 
 def score_card(score: float | None, before: float | None, label: str = "Score") -> Card | None:
@@ -74,29 +71,22 @@ def budget_card(key: str, asked: str, used: float, limit: float, text: str) -> C
     return Card(f"Budget: {key}", verdict, [f"{key}={asked}", text], "good" if holds else "bad", share)
 
 
-def findings(comparison: Comparison | None) -> list[tuple[float, Advice]]:
-    found: list[tuple[float, Advice]] = []
-    for each in comparison.findings[:_MOST_FINDINGS] if comparison else ():
-        gain = ""
-        if each.without_db is not None:
-            gain = f"Without it{' and those before' * bool(found)}, the model has {each.without_db:.1f} dB. "
-        found.append((each.share, Advice(each.text, gain + each.remedy, each.paste, each.layer)))
-    return found
+def findings(comparison: Comparison | None, run: Run | None) -> list[tuple[float, Advice]]:
+    if comparison is None:
+        return []
+    return [
+        (
+            each.share,
+            runnable(Advice(each.text, f"{comparison.gain(index)} {each.remedy}".strip(), each.paste, each.layer), run),
+        )
+        for index, each in enumerate(comparison.findings[:_MOST_FINDINGS])
+    ]
 
 
 def outputs_section(outputs: Sequence[OutputQuality]) -> Section:
     """Of one output, the verdict says all."""
-    columns = [Column("Output"), *(Column(head, True) for head in ("SQNR dB", "Worst channels dB", "Agreement"))]
-    rows = [
-        Row(
-            [
-                Cell(each.name),
-                *map(layers.decibels, (each.sqnr_db, each.worst_channels_db)),
-                number(each.agreement, "{:.1f}%"),
-            ]
-        )
-        for each in outputs
-    ]
+    columns = [Column("Output"), Column("Figures")]
+    rows = [Row([Cell(each.name), Cell(", ".join(each.figures))]) for each in outputs]
     return Section("Outputs", table=table(columns, rows if len(rows) > 1 else []))
 
 
@@ -104,7 +94,7 @@ def error_section(comparison: Comparison | None) -> Section:
     if comparison is None or not comparison.layers:
         return Section("Error")
     validation = comparison.validation.layers if comparison.validation else ()
-    return Section("Error", charts=[charts.depth(comparison.layers, validation)])
+    return Section("Error", charts=[charts.depth(comparison.layers, validation, comparison.findings)])
 
 
 def passes_section(title: str, seconds: Mapping[str, float], events: Sequence[Event] = ()) -> Section:
@@ -137,7 +127,3 @@ def run_section(run: Run | None) -> Section:
     if run.left_out:
         intro += f" Only Python can give these, which are left out: {', '.join(run.left_out)}."
     return Section("Settings", intro, snippets=snippets, facts=[*run.versions.items(), ("machine", run.machine)])
-
-
-def subject(run: Run | None) -> str:
-    return "" if run is None else " → ".join(filter(None, (run.model, run.output)))

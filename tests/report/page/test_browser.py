@@ -7,7 +7,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import qcompiler as qc
+from qcompiler.report.comparison import ActivationQuantizer, Distribution
+from qcompiler.report.page import charts
 from qcompiler.report.page.document import render
+from tests.comparisons import anonymous, cnn, data, shrunk, theirs
 from tests.conftest import unavailable
 from tests.graphs import samples
 from tests.networks import residual
@@ -62,7 +65,7 @@ def column(page, head):
 
 
 @pytest.mark.parametrize(
-    ("kind", "charts"),
+    ("kind", "titles"),
     [
         ("comparison", ["Error along the depth", "Widths"]),
         ("pruning", ["Channels of each layer"]),
@@ -70,9 +73,10 @@ def column(page, head):
         ("sweep", ["Size and SQNR"]),
     ],
 )
-def test_each_other_kind_draws_its_charts_and_fits_a_phone(visit, kind, charts):
+def test_each_other_kind_draws_its_charts_and_fits_a_phone(visit, kind, titles):
     page = visit(frozen(kind))
-    assert set(charts) <= set(page.locator("figure:has(.trace path) h3").all_inner_texts())
+    assert set(titles) <= set(page.locator("figure:has(.trace path) h3").all_inner_texts())
+    expect(page.locator("h1")).to_have_text("No verdict")
     expect(page.locator("section").last).to_contain_text("calibration.npz")
     page.set_viewport_size({"width": 360, "height": 700})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
@@ -81,9 +85,14 @@ def test_each_other_kind_draws_its_charts_and_fits_a_phone(visit, kind, charts):
 def test_the_verdict_the_table_and_the_theme(visit):
     report = frozen("quantization")
     page, layers = visit(report), report.comparison.layers
-    charts = {"Error along the depth", "Widths", "Bytes of weights", "Live memory along the schedule", "Loss"}
-    assert charts <= set(page.locator("figure:has(.trace path) h3").all_inner_texts())
-    for text in (f"{report.sqnr_db:.1f} dB", "weights=3bits", "Conforms", *(each.paste for each in report.advice)):
+    titles = {"Error along the depth", "Widths", "Bytes of weights", "Live memory along the schedule", "Loss"}
+    assert titles <= set(page.locator("figure:has(.trace path) h3").all_inner_texts())
+    for text in (
+        f"{report.sqnr_db:.1f} dB",
+        "weights=3bits",
+        "Conforms",
+        *(each.paste for each in report.advice if each.paste),
+    ):
         expect(page.locator("#verdict")).to_contain_text(text)
 
     names = [layer.name for layer in layers]
@@ -148,6 +157,50 @@ def test_a_notebook_shows_a_result(visit, tmp_path):
     assert column(frame, "Layer") == ["stem", "wide", "back", "head"]
     frame.get_by_role("link", name="Passes").click()
     expect(frame.get_by_role("heading", name="Passes")).to_be_in_viewport()
+    expect(frame.locator("#passes")).to_be_focused()
+
+
+def test_the_culprit_is_marked_and_found_by_any_name_and_its_remedy_comes_first(visit):
+    found = qc.compare(cnn(), anonymous(shrunk(theirs(), "s", 3))[0], data(16))
+    culprit = found.findings[0]
+    place = [layer.name for layer in found.layers].index(culprit.layer)
+    layers = [each.model_copy(update={"own_db": 90 if at == place else 20}) for at, each in enumerate(found.layers)]
+    page = visit(found.model_copy(update={"layers": tuple(layers), "notes": ("Run `qcompiler x` on 'a `b` c'.",)}))
+    (mark,) = page.locator(".plot").first.evaluate("plot => plot.layout.annotations")
+    assert (mark["x"], mark["text"]) == (place + 1, f"{culprit.layer}: {culprit.share:.0%}")
+    for name in ("w2", "act2", culprit.tensor):
+        page.get_by_role("searchbox").fill(name)
+        assert culprit.layer in column(page, "Layer") and len(column(page, "Layer")) <= 2
+    page.locator(ROWS).first.click()
+    expect(page.locator(".drawer td > div > :first-child pre")).to_have_text(culprit.paste)
+    assert page.locator(".notes").inner_text() == "Run qcompiler x on 'a `b` c'."
+    assert page.locator("main").inner_text().count("`") == 2
+
+    page.get_by_role("link", name="Cost").press("Enter")
+    expect(page.locator("#cost")).to_be_focused()
+    assert page.url.endswith("#cost")
+
+
+def test_a_finger_on_a_chart_scrolls_the_page(page, visit):
+    fingers = page.context.new_cdp_session(page)
+    fingers.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    page.set_viewport_size({"width": 390, "height": 700})
+    visit(frozen("comparison")).get_by_role("link", name="Error").press("Enter")
+    box, start = page.locator(".nsewdrag").first.bounding_box(), page.evaluate("scrollY")
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] - 10
+    for step, kind in enumerate(["touchStart", *["touchMove"] * 6]):
+        fingers.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - 20 * step}]})
+    fingers.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    fingers.detach()
+    page.wait_for_function(f"() => scrollY > {start} + 50")
+
+
+@pytest.mark.parametrize(("clipped", "red"), [(0, []), (0.01, [3]), (0.1, [2, 3])])
+def test_a_histogram_is_red_only_where_values_are_clipped(clipped, red):
+    seen = Distribution(low=0, high=4, counts=(60, 30, 9, 1))
+    quantizer = ActivationQuantizer(format="uint2", bits=2, range=(0, 1.9), clipped=clipped, histogram=seen)
+    colours = charts.histogram(quantizer, "output").figure["data"][0]["marker"]["color"]
+    assert [index for index, colour in enumerate(colours) if colour == "--bad"] == red
 
 
 def test_a_page_of_300_wide_layers_stays_under_5_mb():
