@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qcompiler.comparison.matching import Match, Taps
+from qcompiler.comparison.matching import Match, exactly
 from qcompiler.comparison.similarity import Likeness, Metrics
 from qcompiler.comparison.stages import Stage
 from qcompiler.comparison.twin import Twin
@@ -42,8 +42,10 @@ class Layers:
         self.names = _names(twin, stages, matches, source)
         self.attention, self.whole = padding.attention_tensor(source), padding.channels_first(source)
         self.scopes = {t.name: node.scope for node in source.graph.nodes for t in node.outputs}
-        self.source = Taps(source, [*(each.float_tensor for each in matches.values()), *filter(None, [self.attention])])
-        self.twin = Taps(twin.program, [stage.tensor for stage in stages if stage.tensor not in matches])
+        self.source = exactly(
+            source, [*(each.float_tensor for each in matches.values()), *filter(None, [self.attention])]
+        )
+        self.twin = exactly(twin.program, [stage.tensor for stage in stages if stage.tensor not in matches])
         program, self.probes = _probed(twin.program, stages)
         self.session = Session(emit(program), "exact", lean=True)
 
@@ -120,9 +122,7 @@ def _probed(twin: Program, stages: Sequence[Stage]) -> tuple[Program, dict[str, 
         tensor.dtype = np.dtype(np.float32)
     program.plan.fenced = set()
     program.tidy()
-    present = program.tensors()
-    program.plan.slots = {name: slot for name, slot in slots.items() if name in present}
-    program.plan.corrections = {key: each for key, each in program.plan.corrections.items() if each.bias in present}
+    program.plan = program.plan.part(program.tensors())
     return program, {
         end.name: (end.name, copy.name, live.name) for end, copy, live in zip(ends, copies, lives, strict=True)
     }

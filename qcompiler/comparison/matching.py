@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +18,7 @@ from qcompiler.data import Dataset
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, is_float
 from qcompiler.measure.errors import by_channel, unmasked
-from qcompiler.runtime.session import Session
-from qcompiler.runtime.taps import tapped
+from qcompiler.runtime.slices import Slice, Slicer
 
 _SAMPLES, _CHANNELS, _POSITIONS = 8, 48, 48  # that tensors are told apart by
 _FITTED_POSITIONS = 512  # of a sample
@@ -47,21 +46,15 @@ class Match:
         return rows if self.known is None or self.known.all() else rows[:, self.known]
 
 
-class Taps:
-    """Computes some float tensors of a program's main graph."""
-
-    def __init__(self, program: Program, names: Sequence[str]) -> None:
-        self._session = Session(tapped(program, list(dict.fromkeys(names)))[0], "exact", lean=True) if names else None
-
-    def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        return {} if self._session is None else dict(zip(self._session.outputs, self._session.run(feeds), strict=True))
+def exactly(program: Program, names: Sequence[str]) -> Slice:
+    return Slicer(program).slice(names, mode="exact", lean=True)
 
 
 def match(twin: Program, stages: Sequence[Stage], source: Program, data: Dataset) -> dict[str, Match]:
     """By the twin's tensor, for those that have a counterpart."""
     tensors = (*source.graph.inputs, *(each for node in source.graph.nodes for each in node.outputs))
     names = [tensor.name for tensor in tensors if tensor.name and is_float(tensor)]
-    ours, theirs, few = Taps(twin, [stage.tensor for stage in stages]), Taps(source, names), data.sample(_SAMPLES)
+    ours, theirs, few = exactly(twin, [stage.tensor for stage in stages]), exactly(source, names), data.sample(_SAMPLES)
     own = _prints(ours, [(stage.tensor, axis) for stage in stages for axis in stage.axes], few)
     by_shape: dict[object, list[tuple[View, _Print]]] = defaultdict(list)
     for view, other in _prints(theirs, [(name, axis) for name in names for axis in (1, -1)], few).items():
@@ -117,7 +110,7 @@ def _some(total: int, most: int) -> Array:
     return np.sort(np.random.default_rng(total).choice(total, min(total, most), replace=False))
 
 
-def _prints(taps: Taps, views: Sequence[View], data: Dataset) -> dict[View, _Print]:
+def _prints(taps: Slice, views: Sequence[View], data: Dataset) -> dict[View, _Print]:
     shapes: dict[View, list[tuple[int, ...]]] = defaultdict(list)
     parts: dict[View, list[Array]] = defaultdict(list)
     for batch in data.batches(1):

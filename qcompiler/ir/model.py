@@ -7,7 +7,7 @@ and building a session cost what the graph costs, whatever the model's size.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +63,19 @@ class Model:
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
         return Model(proto, dict(self.weights))
+
+    def with_inputs(self, constants: Collection[str]) -> Model:
+        """A copy in which those initializers are inputs, to be fed."""
+        model = self.copy()
+        graph = model.proto.graph
+        declared = {info.name for info in graph.input}
+        for index, tensor in reversed(list(enumerate(graph.initializer))):
+            if tensor.name in constants:
+                if tensor.name not in declared:
+                    graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+                model.weights.pop(tensor.name, None)
+                del graph.initializer[index]
+        return model
 
     def add_initializer(self, name: str, values: Array) -> None:
         if values.size > _LARGE and onnx.helper.np_dtype_to_tensor_dtype(values.dtype) in _PLAIN_TYPES:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -122,6 +122,17 @@ class Plan:
     def has_range(self, nodes: Iterable[str]) -> bool:
         """Whether a rule gave one of them a range, which rescaling would make mean something else."""
         return any(self.choices[name].activation_range for name in nodes if name in self.choices)
+
+    def part(self, tensors: Collection[str]) -> Plan:
+        """All that emitting a part of the graph needs, which has these tensors. The slots are shared."""
+        slots = {name: self.slots[name] for name in tensors if name in self.slots}
+        corrections = {key: each for key, each in self.corrections.items() if each.bias in tensors}
+        return Plan(slots, corrections=corrections, fenced=self.fenced)
+
+    def only(self, tensors: Collection[str]) -> Plan:
+        """Their slots, and the corrections for them."""
+        slots = {name: self.slots[name] for name in tensors if name in self.slots}
+        return Plan(slots, corrections={key: each for key, each in self.corrections.items() if each.cause in slots})
 
     def copy(self) -> Plan:
         plan = Plan(**{key: copy.copy(item) for key, item in vars(self).items()})

@@ -7,19 +7,19 @@ only a group that matters is split further: a few dozen short runs find the culp
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qcompiler.ir.plan import Slot
+from qcompiler.ir.plan import Plan, Slot
 from qcompiler.ir.program import Program, producer
 from qcompiler.log import Suspect
-from qcompiler.measure.errors import decibels
+from qcompiler.measure.errors import as_array, decibels
 from qcompiler.measure.quality import Reference
-from qcompiler.qdq.emit import emit, stored_values
+from qcompiler.measure.tracer import Tracer
+from qcompiler.qdq.emit import stored_values
 from qcompiler.quantizers.activations import noise_share
 from qcompiler.quantizers.histogram import Histogram
-from qcompiler.runtime.session import Session
 
 _FAN_OUT = 4
 
@@ -80,15 +80,26 @@ class Diagnosis:
         self.probe, self.histograms, self.resolution, self.advance = probe, histograms, resolution, advance
         self._errors: dict[Hashable, float] = {}
         self._group_of: dict[str, int] = {}  # by a unit's first tensor
+        self._tracer: Tracer | None = None
 
     def error_of(self, program: Program, tensors: Iterable[str]) -> float:
         """The output error when only those tensors are quantized."""
-        slots = [program.plan.slots[name] for name in tensors if name in program.plan.slots]
-        if slots and (key := frozenset(map(_state, slots))) not in self._errors:
+        plan = program.plan.only(list(tensors))
+        if plan.slots and (key := frozenset(map(_state, plan.slots.values()))) not in self._errors:
             self.advance(len(self._errors))
-            model = emit(program, only={slot.tensor for slot in slots})
-            self._errors[key] = self.probe.compare(Session(model, "exact")).error
-        return self._errors[key] if slots else 0.0
+            self._errors[key] = self._measured(program, plan)
+        return self._errors[key] if plan.slots else 0.0
+
+    def _measured(self, program: Program, plan: Plan) -> float:
+        probe = self.probe
+        if self._tracer is None or self._tracer.slicer.program.graph is not program.graph:
+            batches = zip(probe.wanted, probe.data.batches(probe.batch_size), strict=False)
+            self._tracer = Tracer(replace(program), [batch.feeds for _, batch in batches], probe.names)
+        got = [
+            [as_array(moved.get(name, still)) for name, still in zip(probe.names, wanted, strict=True)]
+            for (moved,), wanted in zip(self._tracer.trace([plan]), probe.wanted, strict=True)
+        ]
+        return probe.judge(got).error
 
     def findings(self, program: Program) -> list[Finding]:
         """The worst first."""

@@ -24,7 +24,7 @@ from qcompiler.ir.sequel import takes_offset
 from qcompiler.job.job import Job
 from qcompiler.pruning.curvature import Changes, Curvature
 from qcompiler.pruning.elimination import Piece, damped_inverse, eliminate
-from qcompiler.pruning.regression import WIDEST
+from qcompiler.pruning.repair import WIDEST
 from qcompiler.pruning.scores import Ranking
 from qcompiler.pruning.structure import Structure
 from qcompiler.runtime.statistics import Moments

@@ -104,21 +104,14 @@ class Session:
 
 def _with_weights_as_inputs(model: Model, integers: bool) -> tuple[Model, dict[str, Array]]:
     """The runtime copies initializers, but reads inputs where they lie. Integer kernels need theirs constant."""
-    model = model.copy()
     graph = model.proto.graph
     quantized = {name for g in graphs(graph) for n in g.node if n.op_type in ops.QUANTIZERS for name in n.input}
     fed = {
-        name: np.ascontiguousarray(model.weights.pop(name))
-        for name, array in list(model.weights.items())
+        name: np.ascontiguousarray(array)
+        for name, array in model.weights.items()
         if array.ndim > 1 and (integers or (array.dtype.kind == "f" and name not in quantized))
     }
-    declared = {info.name for info in graph.input}
-    for index, tensor in reversed(list(enumerate(graph.initializer))):
-        if tensor.name in fed:
-            if tensor.name not in declared:
-                graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-            del graph.initializer[index]
-    return model, fed
+    return model.with_inputs(fed), fed
 
 
 def _to_runtime(array: Array) -> Any:

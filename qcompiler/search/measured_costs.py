@@ -11,78 +11,77 @@ import numpy as np
 from qcompiler.distributed.ranks import Ranks
 from qcompiler.extras import require
 from qcompiler.fitting.ranges import fit_tied
-from qcompiler.ir import serialize
 from qcompiler.ir.layers import layers
-from qcompiler.ir.model import Model
-from qcompiler.ir.program import Program, is_constant, is_float, kind
+from qcompiler.ir.plan import Plan
+from qcompiler.ir.program import Program, is_float, kind
 from qcompiler.ir.quantizer import Format
 from qcompiler.job.context import Context
 from qcompiler.job.job import Job
 from qcompiler.measure.distances import distance, users_distance
-from qcompiler.qdq.emit import stored_values
-from qcompiler.runtime.reruns import Change, Reruns, Values
+from qcompiler.measure.tracer import Tracer
+from qcompiler.runtime.slices import Slicer, Values
 from qcompiler.search.estimated_costs import hessians
 from qcompiler.search.trials import Trials
 
 _INNER_POINTS = 16
+_KEPT_BYTES = 384 << 20  # of float tensors at one time
 
 
 def measured_costs(
     program: Program, context: Context, options: Mapping[str, Sequence[Format]], samples: int, trials: Trials
 ) -> dict[str, list[float]]:
-    changes, judge = _Changes(program, context, options, trials), _Judge(program, context, samples)
-    return context.crew.merged(context, _share, operator.or_, serialize.write(program), changes, judge, samples)
+    plans, judge = _plans(program, context, options, trials), _Judge(program, context, samples)
+    return context.crew.merged(context, _share, operator.or_, program, plans, judge, samples)
+
+
+def _plans(
+    program: Program, context: Context, options: Mapping[str, Sequence[Format]], trials: Trials
+) -> dict[str, list[Plan]]:
+    """What each option does to the float model. A weight is as it would be rounded, with its biases corrected."""
+    ties, tensors = program.plan.ties("weight", "activation", "constant"), program.tensors()
+    weights = {key: formats for key, formats in options.items() if ties[key][0].role == "weight"}
+    fitted = [
+        trials.fitted({key: formats[min(index, len(formats) - 1)].bits for key, formats in weights.items()}).plan
+        for index in range(max(map(len, weights.values()), default=0))
+    ]
+
+    def plan(key: str, index: int) -> Plan:
+        if key in weights:
+            return fitted[index].only([key])
+        slots = [replace(slot, format=options[key][index]) for slot in ties[key]]
+        grid = fit_tied(slots, tensors, context)
+        return Plan({slot.tensor: replace(slot, quantizer=grid) for slot in slots if slot.role == "activation"})
+
+    return {key: [plan(key, index) for index in range(len(formats))] for key, formats in options.items()}
 
 
 def _share(
-    context: Job, ranks: Ranks, model: Model, changes: _Changes, judge: _Judge, samples: int
+    context: Job, ranks: Ranks, program: Program, plans: dict[str, list[Plan]], judge: _Judge, samples: int
 ) -> dict[str, list[float]]:
-    options = dict(list(changes.options.items())[ranks.rank :: ranks.size])
-    reruns = Reruns(model, list(judge.weights), [list(next(changes.of(key))) for key in options])
-    totals, runs = {key: np.zeros(len(formats)) for key, formats in options.items()}, 0
-    for batches in reruns.float_runs(context.data.sample(samples), min(context.batch_size, 4)):
-        runs += len(batches)
-        for number, key in enumerate(options):
-            context.progress(context.log.stage, number, len(options))
-            results = reruns.rerun(number, changes.of(key), batches)
-            totals[key] += [sum(judge(*pair) for pair in pairs) for pairs in results]
+    points = list(judge.weights)
+    totals, runs = {key: np.zeros(len(plans[key])) for key in list(plans)[ranks.rank :: ranks.size]}, 0
+    for feeds, floats in _float_runs(program, context, points, samples):
+        tracer, runs = Tracer(program, feeds, points), runs + len(feeds)
+        for number, (_, key) in enumerate(sorted((tracer.places(plans[key]), key) for key in totals)):
+            context.progress(context.log.stage, number, len(totals))
+            for variants, wanted in zip(tracer.trace(plans[key]), floats, strict=True):
+                totals[key] += [judge(wanted, moved) for moved in variants]
     return {key: (total / runs).tolist() for key, total in totals.items()}
 
 
-class _Changes:
-    """What each option does to the float model: a weight as it would be rounded, with its biases corrected."""
-
-    def __init__(
-        self, program: Program, context: Context, options: Mapping[str, Sequence[Format]], trials: Trials
-    ) -> None:
-        self.options, self.ties, tensors = (
-            options,
-            program.plan.ties("weight", "activation", "constant"),
-            program.tensors(),
-        )
-        self.values = {name: tensor.values for name, tensor in tensors.items() if is_constant(tensor)}
-        weights = {key: formats for key, formats in options.items() if self.ties[key][0].role == "weight"}
-        self.plans = [
-            trials.fitted({key: formats[min(index, len(formats) - 1)].bits for key, formats in weights.items()}).plan
-            for index in range(max(map(len, weights.values()), default=0))
-        ]
-        self.grids = {
-            (key, format): fit_tied([replace(slot, format=format) for slot in self.ties[key]], tensors, context)
-            for key in options.keys() - weights.keys()
-            for format in options[key]
-        }
-
-    def of(self, key: str) -> Iterator[Change]:
-        for index, format in enumerate(self.options[key]):
-            if self.ties[key][0].role == "weight":
-                plan = self.plans[index]
-                own = (each for each in plan.corrections.values() if each.cause == key)
-                biases = {each.bias: self.values[each.bias] + each.shift.astype(np.float32) for each in own}
-                yield {key: stored_values(plan.slots[key], self.values[key]), **biases}
-            else:
-                yield {
-                    slot.tensor: self.grids[key, format].fake for slot in self.ties[key] if slot.role == "activation"
-                }
+def _float_runs(
+    program: Program, context: Job, points: list[str], samples: int
+) -> Iterator[tuple[list[Values], list[Values]]]:
+    """The feeds and the float points, for as many batches at a time as memory allows."""
+    run, feeds, floats = Slicer(program).slice(points), list[Values](), list[Values]()
+    for batch in context.data.sample(samples).batches(min(context.batch_size, 4)):
+        feeds.append(batch.feeds)
+        floats.append(run(batch.feeds))
+        if len(floats) * sum(getattr(each, "nbytes", 0) for each in floats[0].values()) > _KEPT_BYTES:
+            yield feeds, floats
+            feeds, floats = [], []
+    if feeds:
+        yield feeds, floats
 
 
 class _Judge:

@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
+from qcompiler.fitting import rows
+from qcompiler.fitting.refitting import refit
 from qcompiler.ir.quantizer import Quantizer
+from qcompiler.ir.sequel import Sequel
 from qcompiler.passes import refit_layers
-from qcompiler.quantizers.refitting import refit
-from qcompiler.runtime import stepping
+from qcompiler.runtime import slices
 from tests.graphs import model, run, samples, sqnr
 
 NETWORK = """g (float[N,3,12,12] x) => (float[N,4,24,24] y) {
@@ -50,13 +52,13 @@ def test_leaves_an_8_bit_model_alone():
     assert with_it.SerializeToString() == without.SerializeToString()
 
 
-def test_two_samples_do_not_break_it():
-    assert compiled(network(), 2, weight_bits=4)[0] > compiled(network(), 2, False, weight_bits=4)[0] - 3
+def test_two_samples_are_enough_to_gain():
+    assert compiled(network(), 2, weight_bits=4)[0] > compiled(network(), 2, False, weight_bits=4)[0] + 1
 
 
 def test_the_result_does_not_depend_on_where_activations_are_held(monkeypatch):
     held = compiled(network(), weight_bits=4, target="pot")[1].model
-    monkeypatch.setattr(stepping, "_STATE_BYTES", 0)
+    monkeypatch.setattr(slices, "_STATE_BYTES", 0)
     assert compiled(network(), weight_bits=4, target="pot")[1].model.SerializeToString() == held.SerializeToString()
 
 
@@ -97,7 +99,8 @@ def test_the_end_of_a_branch_takes_on_the_error_of_its_shortcut(monkeypatch):
 def test_a_faint_branch_is_not_overwhelmed_by_its_shortcut():
     x = np.random.default_rng(0).normal(size=(3, 500, 4)).astype(np.float32)
     y, shortcut, error = x[0] * 1e-3, x[1], x[2] * 0.1
-    target, _ = refit_layers._Aim(None, ("shortcut",)).targets(y, shortcut, shortcut + error)
+    sequel = Sequel(None, np.ones(4, np.float32), np.zeros(4, np.float32), None, False)
+    target, _ = rows.Rows(y, y, (shortcut, shortcut + error)).targets(sequel, refit_layers._MOST_ABSORBED)
     assert 0 < (target - y).std() < y.std()
 
 
@@ -151,4 +154,6 @@ def test_a_transposed_layer_with_an_output_shape_is_fitted_to_the_right_position
         w=(8, 8, 3, 3),
         b=8,
     )
-    assert compiled(proto, weight_bits=4)[0] > compiled(proto, refit=False, weight_bits=4)[0] - 1
+    refitted, result = compiled(proto, weight_bits=4)
+    assert "cannot be paired" not in result.report.model_dump_json()
+    assert refitted > compiled(proto, refit=False, weight_bits=4)[0] - 0.2  # white noise leaves nothing to gain

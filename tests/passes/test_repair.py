@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import qcompiler as qc
-from qcompiler.measure import diagnosis
+from qcompiler.measure.tracer import Tracer
 from tests.graphs import model, op_types, positive, run, samples, sqnr
 
 
@@ -177,15 +177,15 @@ def test_a_floor_that_holds_changes_nothing():
 
 
 def test_reaches_a_floor_with_little_in_float_and_few_runs(monkeypatch):
-    before, sessions = chain(10), []
+    before, traces = chain(10), []
     free = qc.quantize(before, samples(before, 256), min_sqnr=0)
     start = free.report.sqnr_db
-    monkeypatch.setattr(diagnosis, "Session", lambda *given, real=diagnosis.Session: sessions.append(1) or real(*given))
+    monkeypatch.setattr(Tracer, "trace", lambda *given, real=Tracer.trace: traces.append(1) or real(*given))
     result = qc.quantize(before, samples(before, 256), min_sqnr=start + 1)
     assert result.report.sqnr_db >= start + 1
     assert sqnr(*outputs(before, result)) > sqnr(*outputs(before, free))
     assert 1 <= len(result.report.float_layers) <= 3
-    assert len(sessions) < 60
+    assert 0 < len(traces) < 60
 
 
 @pytest.mark.parametrize("target", ["ort-cpu", "pot"])

@@ -42,6 +42,6 @@ def test_bias_correction_removes_the_mean_error():
 
 
 @pytest.mark.parametrize("x", [np.ones((2, 8, 12, 12), np.float32), smooth(1, 0)["x"][:, :1].repeat(8, 1)])
-def test_a_singular_covariance_does_no_harm(x):
+def test_a_singular_covariance_still_beats_rounding_to_nearest(x):
     nearest = quality(layer("conv"), {"x": x}, round_weights=False)
-    assert quality(layer("conv"), {"x": x}) > nearest - 3
+    assert quality(layer("conv"), {"x": x}) > nearest + 1.5

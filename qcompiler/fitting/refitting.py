@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompiler.fitting.ridge import Ridge, gram
 from qcompiler.ir.model import Array
 from qcompiler.ir.quantizer import Quantizer
 from qcompiler.quantizers.rounding import regularized, round_with_feedback
@@ -59,8 +60,9 @@ def refit(
         rescale = _widening(weights, scale, zero_point, quantizer)
     for block in blocks:
         part, old, step, zero = x[..., block], weights[..., block], scale[..., block], zero_point[..., block]
-        covariance = ((part[0].T @ part[0])[None] if len(x) == 1 else part.swapaxes(1, 2) @ part) / np.float32(samples)
-        wanted = old + _ridge(covariance, part.swapaxes(1, 2) @ _felt(left, room) / np.float32(samples), size / samples)
+        covariance = gram(part) / np.float32(samples)
+        cross = part.swapaxes(1, 2) @ _felt(left, room) / np.float32(samples)
+        wanted = old + Ridge(covariance, 0.01 + _CHANCE * size / samples).solve(cross).swapaxes(1, 2)
         metric = regularized(covariance, samples)
         if trials[1:]:
             integers[...], rescale = _best_scales(wanted, step, zero, quantizer, metric, np.array(trials, np.float32))
@@ -89,21 +91,6 @@ def _widening(weights: Array, scale: Array, zero_point: Array, quantizer: Quanti
 def _felt(left: Array, room: Array | None) -> Array:
     """The part of an error that passes the Relu. `room` is 0 where that is open, and else negative by the margin."""
     return left if room is None else np.where(room < 0, np.minimum(left - room, 0), left)
-
-
-def _ridge(covariance: Array, cross: Array, columns_per_sample: float) -> Array:
-    """The change of weights that explains `cross`. The fewer the samples, the more of that is chance."""
-    variance = np.einsum("gii->gi", covariance)
-    typical = variance.mean(1, keepdims=True)
-    system = covariance.copy()
-    strength = 0.01 + _CHANCE * columns_per_sample
-    np.einsum("gii->gi", system)[...] += np.where(typical > 1e-30, strength * (variance + 0.3 * typical), 1)
-    if len(system) > 8:
-        return np.asarray(np.linalg.solve(system, cross).swapaxes(1, 2))
-    from scipy.linalg import cho_factor, cho_solve
-
-    pairs = zip(system, cross, strict=True)
-    return np.stack([cho_solve(cho_factor(a, check_finite=False), b, check_finite=False).T for a, b in pairs])
 
 
 def _gain_and_shift(got: Array, left: Array, room: Array | None, scales: bool, bias: bool) -> tuple[Array, Array]:
