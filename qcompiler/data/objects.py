@@ -119,8 +119,8 @@ def _record(origin: str, item: Any, keep: Keep, single: bool = False) -> Record:
     else:
         values = {"0": item}
     entries = {key: _entry(value, keep) for key, value in values.items() if value is not None or len(values) == 1}
-    ordered = not isinstance(item, Mapping) or are_positions(list(entries))
-    return Record(origin, entries, labels, ordered, single)
+    ordered = not isinstance(item, Mapping) or are_positions(list(values))
+    return Record(origin, entries, labels, ordered, single, nones=tuple(key for key in values if key not in entries))
 
 
 def _open_sequence(data: Sequence[Any]) -> Contents:

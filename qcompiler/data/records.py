@@ -24,6 +24,7 @@ class Record:
         ordered: Whether entries may be matched to inputs by position.
         single: Whether this is known to be one sample.
         ready: Whether preprocessing is already part of the entries.
+        nones: The keys that hold None, and so have no entry.
     """
 
     origin: str
@@ -32,6 +33,7 @@ class Record:
     ordered: bool = False
     single: bool = False
     ready: bool = False
+    nones: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

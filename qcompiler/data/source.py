@@ -49,6 +49,10 @@ class Source:
             samples = self._samples(tuple(specs))
         return samples.batch(_example_samples(samples)).feeds
 
+    def nones(self) -> tuple[str, ...]:
+        """The keys that `example` lacks because the data has None there."""
+        return self._contents.records(Wanted(None, None))[0].nones
+
     def _samples(self, specs: tuple[InputSpec, ...]) -> Samples:
         if not specs:
             raise DataError("the model has no inputs, so there is nothing to feed the data to.")

@@ -37,7 +37,9 @@ def load(source: object, data: Source | None = None) -> tuple[Model, list[Path]]
     elif suffix in _TORCH_SUFFIXES or _is_torch(source):
         from qcompiler.frontends import pytorch
 
-        proto = pytorch.convert(given, example)
+        proto = pytorch.convert(
+            given, example, data.nones() if data and _is_instance(source, "torch.nn", "Module") else ()
+        )
     elif path is not None:
         return onnx_file.read(path)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def convert(
-    source: torch.nn.Module | torch.export.ExportedProgram | Path, example: ExampleFn | None
+    source: torch.nn.Module | torch.export.ExportedProgram | Path, example: ExampleFn | None, nones: Sequence[str] = ()
 ) -> onnx.ModelProto:
     """Export `source` in eval mode with a dynamic batch, and check the result against it."""
     require("torch", "a PyTorch model")
@@ -32,7 +33,7 @@ def convert(
         if isinstance(source, torch.export.ExportedProgram):
             model, why_fixed = torch_export.convert_program(source, example)
         else:
-            model, why_fixed = torch_export.convert_module(source, example)
+            model, why_fixed = torch_export.convert_module(source, example, nones)
     if why_fixed:
         size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
         logging.getLogger("qcompiler").warning("the batch size is fixed at %d: %s", size, why_fixed)

@@ -29,6 +29,7 @@ from qcompiler.frontends.naming import name_graph
 from qcompiler.frontends.silence import gist
 from qcompiler.frontends.torch_blame import first_wrong_module
 from qcompiler.frontends.torch_module import ROOT, Arguments, Flat, bind, borrowed, to_array, to_tensors, unwrapped
+from qcompiler.frontends.torch_qat import freeze, unrounded
 from qcompiler.ir.model import graphs, rename_tensors
 from qcompiler.ir.program import Names
 
@@ -40,12 +41,13 @@ _WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"
 _HALF_TOLERANCE = 3e-2
 
 
-def convert_module(module: torch.nn.Module, example: ExampleFn | None) -> Converted:
+def convert_module(module: torch.nn.Module, example: ExampleFn | None, nones: Sequence[str] = ()) -> Converted:
+    """`nones` are the keys under which the data has None."""
     if example is None:
         raise DataError("an nn.Module does not say what input it takes. Pass data too: one batch is enough.")
     module = unwrapped(module)
     given = example(None)
-    names, arrange = bind(module, list(given))
+    names, arrange = bind(module, list(given), nones)
     batch = {
         name: array.astype(np.float32) if array.dtype.kind == "f" or "float" in array.dtype.name else array
         for name, array in zip(names, given.values(), strict=True)
@@ -53,16 +55,18 @@ def convert_module(module: torch.nn.Module, example: ExampleFn | None) -> Conver
     source = Flat(module, arrange)
     with borrowed(module):
         module.eval()
+        is_qat = freeze(module)
         # torch takes an axis of size 1 for a constant, so trace with more and check with 1.
         traced, single = resized(batch, max(sample_count(batch), 2)), resized(batch, 1)
         try:
             model = _export(source, traced, dynamic=True)
             other = single if _failure(source, single) is None else resized(batch, sample_count(traced) + 1)
-            _check(source, model, [traced, other])
+            _check(source, unrounded(model) if is_qat else model, [traced, other])
         except ModelError:
             fixed = _batch_that_runs(source, batch)
             model = _export(source, fixed, dynamic=False)
-            _check(source, model, [resized(batch, sample_count(fixed), start) for start in range(sample_count(batch))])
+            batches = [resized(batch, sample_count(fixed), start) for start in range(sample_count(batch))]
+            _check(source, unrounded(model) if is_qat else model, batches)
             return model, "the module depends on it. Look for a size written into forward, or a loop over the batch."
         return model, None
 

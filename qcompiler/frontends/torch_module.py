@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -71,8 +72,29 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return value._asdict() if hasattr(value, "_asdict") else None
 
 
-def bind(module: torch.nn.Module, keys: Sequence[str]) -> tuple[list[str], Arrange]:
-    """Match the data's keys to the parameters of `forward`. Returns the inputs' names, and how to pass them."""
+def bind(module: torch.nn.Module, keys: Sequence[str], nones: Sequence[str] = ()) -> tuple[list[str], Arrange]:
+    """Match the data's keys to the parameters of `forward`. Returns the inputs' names, and how to pass them.
+
+    `nones` are more keys, under which the data has None. That is passed on wherever `forward` has a place for it.
+    """
+    parameters = inspect.signature(module.forward).parameters
+    if all(key.isdigit() for key in (*keys, *nones)):
+        places = sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters.values())
+        given = itertools.takewhile({*keys, *nones}.__contains__, map(str, range(max(places, *map(int, keys)))))
+        every = sorted({*keys, *given}, key=int) if nones else list(keys)
+    else:
+        takes_dict = len(parameters) == 1 < len(keys) and parameters.keys().isdisjoint(keys)
+        every = [*keys, *(key for key in nones if key in parameters or takes_dict)]
+    names, arrange = _bind(module, every)
+
+    def with_nones(tensors: Sequence[torch.Tensor]) -> Arguments:
+        known: dict[str, Any] = dict(zip(keys, tensors, strict=True))
+        return arrange([known.get(key) for key in every])
+
+    return [name for key, name in zip(every, names, strict=True) if key in keys], with_nones
+
+
+def _bind(module: torch.nn.Module, keys: Sequence[str]) -> tuple[list[str], Callable[[Sequence[Any]], Arguments]]:
     parameters = inspect.signature(module.forward).parameters.values()
     kinds = {parameter.kind for parameter in parameters}
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import qcompiler as qc
 from qcompiler.errors import DataError, ModelError
 from qcompiler.frontends import dynamo, pytorch
 from qcompiler.frontends.torch_module import bind, named_tensors
@@ -227,3 +228,25 @@ def test_a_pt2_file_with_its_size_baked_in_stays_fixed(tmp_path, caplog):
 def test_a_pt2_file_in_training_mode_is_refused(tmp_path):
     with pytest.raises(ModelError, match="training mode"):
         pytorch.convert(saved(tmp_path, Net(), IMAGES), None)
+
+
+class Masked(nn.Module):
+    def forward(self, x, mask, y, scale=2):
+        return (x if mask is None else x * mask) * (scale or 1) - y
+
+
+@pytest.mark.parametrize(
+    ("keys", "nones", "scale"),
+    [(["y", "x"], ["mask", "labels"], 2), (["x", "y"], ["mask", "scale"], 1), (["0", "2"], ["1", "3", "4"], 1)],
+)
+def test_none_is_passed_where_forward_has_a_place_for_it(keys, nones, scale):
+    names, arrange = bind(module := Masked(), keys, nones)
+    args, kwargs = arrange([torch.tensor({"x": 5.0, "y": 3.0}[name]) for name in names])
+    assert module(*args, **kwargs) == 5 * scale - 3
+
+
+def test_a_batch_with_none_in_it():
+    proto = qc.convert(Masked(), [(ROWS, None, ROWS + 1)] * 2)
+    assert [each.name for each in proto.graph.input] == ["x", "y"]
+    got = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": ROWS, "y": ROWS + 1})[0]
+    np.testing.assert_allclose(got, ROWS - 1, atol=1e-6)
