@@ -24,7 +24,7 @@ _OPENING = """\
 Each command is also a function of the same name. The options of `quantize` and its config file are in
 [options.md](options.md), and exit statuses in [formats.md](formats.md#exit-status). Progress goes to stderr, and
 results to stdout. `scripts/write_reference.py` writes this page from the code."""
-_IMAGE_FLAGS = ("--preprocess", "--mean", "--std", "--resize", "--crop", "--layout")
+_IMAGE_FLAGS = ("--preprocess", "--mean", "--std", "--resize", "--crop", "--layout", "--letterbox", "--fill", "--bgr")
 _TOPICS = {
     "quantize": "accuracy",
     "convert": "pytorch",

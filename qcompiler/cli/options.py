@@ -47,6 +47,9 @@ _READING = {
     "resize": Annotated[str | None, Option(metavar="N|HxW", help="The size of the shorter side, or of both.")],
     "crop": Annotated[str | None, Option(metavar="N|HxW", help="The size cut from the centre.")],
     "layout": Annotated[str | None, Option(metavar="nchw|nhwc", help="The layout of the data.")],
+    "letterbox": Annotated[bool | None, Option(help="Fit the whole image inside the size, and pad it.")],
+    "fill": Annotated[int | None, Option(metavar="N", help="The grey level of that padding. [default: 114]")],
+    "bgr": Annotated[bool | None, Option(help="Order the channels blue, green, red; --mean and --std too.")],
 }
 _MAKING = {
     "layout": Annotated[str | None, Option(metavar="nchw|nhwc", help="The model's, if its shape does not tell.")]

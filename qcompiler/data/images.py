@@ -6,7 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +44,7 @@ IMAGE_SUFFIXES = frozenset(suffix for suffixes in _FORMATS.values() for suffix i
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _IMAGENET_SIDE, _IMAGENET_MARGIN = 224, 256 / 224
 _LARGEST_GUESSED_SIDE = 1024
+_FILL = 114
 
 Size = tuple[int, int]  # height, width
 
@@ -105,9 +106,13 @@ class _ImageFile(Column):
         with _opened(self._path) as file:
             image = _in_mode(ImageOps.exif_transpose(file) or file, _MODES[self._form.channels])
             pixels = np.atleast_3d(np.asarray(self._fitted(image)))
+        if self._form.preprocess.bgr:
+            pixels = pixels[..., [2, 1, 0, 3][: self._form.channels]]
         return self._spool.keep(pixels if self._form.layout == "nhwc" else pixels.transpose(2, 0, 1))
 
     def _fitted(self, image: Image.Image) -> Image.Image:
+        if self._form.preprocess.letterbox:
+            return self._letterboxed(image)
         (rows, columns), (height, width) = self._form.sizes((image.height, image.width))
         if rows < height or columns < width:
             raise DataError(
@@ -123,6 +128,17 @@ class _ImageFile(Column):
             (top + height) * image.height / rows,
         )
         return image.resize((width, height), Image.Resampling.BILINEAR, box)
+
+    def _letterboxed(self, image: Image.Image) -> Image.Image:
+        """Like ImageOps.pad, which fails on an image so thin that a side rounds to nothing."""
+        height, width, fill = self._form.height or 1, self._form.width or 1, self._form.preprocess.fill
+        factor = min(height / image.height, width / image.width)
+        columns, rows = (max(1, round(side * factor)) for side in image.size)
+        grey = _FILL if fill is None else fill
+        boxed = Image.new(image.mode, (width, height), (grey, grey, grey, 255)[: self._form.channels])
+        scaled = image.resize((columns, rows), Image.Resampling.BILINEAR)
+        boxed.paste(scaled, ((width - columns) // 2, (height - rows) // 2))
+        return boxed
 
 
 def image_columns(
@@ -143,6 +159,11 @@ def image_columns(
             "Pass --preprocess raw, and no --mean or --std."
         )
     form = _form(specs[0], preprocess) if specs else _guessed_form(paths, preprocess)
+    if preprocess.bgr and form.channels == 1:
+        raise DataError("--bgr orders colour channels, but the images are read as grey. Leave it out.")
+    if preprocess.fill is not None and not preprocess.letterbox:
+        raise DataError("--fill is the padding of --letterbox. Give both, or neither.")
+    form = _boxed(form) if preprocess.letterbox else form
     return [_ImageFile(path.absolute(), form, spool) for path in paths]
 
 
@@ -167,6 +188,20 @@ def _form(spec: InputSpec, preprocess: Preprocess) -> _Form:
     if crop and (form.height not in (None, crop[0]) or form.width not in (None, crop[1])):
         raise DataError(f"the crop is {crop[0]}x{crop[1]}, but {takes}. Leave the crop out.")
     return form
+
+
+def _boxed(form: _Form) -> _Form:
+    """The form, with the size of the letterbox: the model's own, or else `resize`."""
+    given = _pair(form.preprocess.resize)
+    height, width = given or (form.height, form.width)
+    if not height or not width:
+        raise DataError("--letterbox needs a size, and the model does not state its own. Pass --resize N or HxW.")
+    if form.height not in (None, height) or form.width not in (None, width):
+        raise DataError(
+            f"--resize makes the letterbox {height}x{width}, but the model takes "
+            f"{form.height or '?'}x{form.width or '?'}. Leave --resize out."
+        )
+    return replace(form, height=height, width=width)
 
 
 def _guessed_form(paths: Sequence[Path], preprocess: Preprocess) -> _Form:

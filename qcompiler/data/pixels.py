@@ -38,6 +38,8 @@ def preprocessed(columns: dict[str, Column], specs: Sequence[InputSpec], preproc
     """The columns, with `preprocess` applied to those that are images."""
     if preprocess.resize or preprocess.crop:
         raise DataError("--resize and crop apply to image files, and this data is arrays. Resize the arrays instead.")
+    if preprocess.letterbox or preprocess.bgr or preprocess.fill is not None:
+        raise DataError("--letterbox, --fill and --bgr apply to image files, and this data is arrays. Leave them out.")
     scales = changes_values(preprocess)
     if not scales and not preprocess.layout:
         return columns

@@ -33,6 +33,9 @@ class Preprocess(BaseModel):
         resize: The length of an image's shorter side, or its (height, width).
         crop: The size cut from the centre after that. The model's own size, where it has one.
         layout: The layout of array data. For image files, the model's layout where its shape does not tell.
+        letterbox: Scale an image file to fit inside the size, and pad it evenly, where it would be cut to fill it.
+        fill: The grey level of that padding, in 0..255. By default 114, as YOLO has it.
+        bgr: Give an image file's channels as blue, green, red. A `mean` and `std` are then in that order too.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -43,6 +46,9 @@ class Preprocess(BaseModel):
     resize: Size | None = None
     crop: Size | None = None
     layout: Layout | None = None
+    letterbox: bool | None = None
+    fill: Annotated[int, Field(ge=0, le=255)] | None = None
+    bgr: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +81,12 @@ class Preprocess(BaseModel):
             raise ValueError(f"'{self.preset}' scales pixels to 0..1, but the mean is above 1: use the preset 'raw'")
         return self
 
+    @model_validator(mode="after")
+    def _one_framing(self) -> Self:
+        if self.letterbox and self.crop:
+            raise ValueError("letterbox keeps the whole image, and crop cuts it: give one, and the size as resize")
+        return self
+
 
 def states_scale(preprocess: Preprocess) -> bool:
     """Whether the user has said what range the model's pixels have."""
@@ -88,8 +100,9 @@ def changes_values(preprocess: Preprocess) -> bool:
 def normalize(pixels: Array, channel_axis: int, preprocess: Preprocess) -> Array:
     """Pixels in 0..255 as the float32 values that the model takes."""
     imagenet = preprocess.preset == "imagenet"
-    mean = preprocess.mean or (IMAGENET_MEAN if imagenet else (0.0,))
-    std = preprocess.std or (IMAGENET_STD if imagenet else (1.0,))
+    step = -1 if preprocess.bgr else 1
+    mean = preprocess.mean or (IMAGENET_MEAN[::step] if imagenet else (0.0,))
+    std = preprocess.std or (IMAGENET_STD[::step] if imagenet else (1.0,))
     channels = pixels.shape[channel_axis]
     if not {len(mean), len(std)} <= {1, channels}:
         raise DataError(

@@ -71,9 +71,12 @@ def read_as(
     `lone` says that the record is all the data, and `single` that it is known to be one sample.
     """
     dynamic = any(map(_leads_with_batch, specs))
+    owners = [_sizers(spec, specs) for spec in specs]
     options = []
-    for shape, spec in zip(shapes, specs, strict=True):
+    for shape, spec, sizers in zip(shapes, specs, owners, strict=True):
         found = [Reading("bare", 1, 0)] if single and spec.shape is None else list(_readings(shape, spec, dynamic))
+        if sizers and (_is_feed(shape, spec) or fits(shape[1:], spec.shape or ())):
+            found = [] if _is_feed(shape, spec) else [Reading("stack", shape[0])]
         if lone:  # where both fit, the first axis counts the samples of a whole dataset
             found.sort(key=lambda reading: reading.kind != "moved")
         if _is_feed(shape, spec) and (not found or not _leads_with_batch(spec)):
@@ -87,7 +90,9 @@ def read_as(
     plan = _agreed(options)
     if all(map(_is_feed, shapes, specs)):
         # A feed such as a graph's nodes and edges must stay in one piece.
-        tied = plan is None or any(r is _WHOLE and not is_static(s) for r, s in zip(plan[1], specs, strict=True))
+        tables = [any(_named_batch_axis(other) is not None for other in sizers) for sizers in owners]
+        free = [not (is_static(spec) or is_table) for spec, is_table in zip(specs, tables, strict=True)]
+        tied = plan is None or any(r is _WHOLE and is_free for r, is_free in zip(plan[1], free, strict=True))
         uncounted = all(found == [_WHOLE] for found in options)
         if uncounted or (tied and not lone and not _share_an_axis(shapes, specs)):
             return 1, [_WHOLE] * len(specs)
@@ -100,6 +105,15 @@ def read_as(
 
 def is_static(spec: InputSpec) -> bool:
     return None not in map(fixed, spec.shape or ())
+
+
+def _sizers(spec: InputSpec, specs: Sequence[InputSpec]) -> list[InputSpec]:
+    """The inputs that have this one's first axis beside their batch. If any do, it counts positions, not samples."""
+    symbol = spec.shape[0] if spec.shape else None
+    if not isinstance(symbol, str) or _UNNAMED.fullmatch(symbol) or _named_batch_axis(spec) is not None:
+        return []
+    batched = ((other, _batch_axis(other, dynamic=False)) for other in specs if symbol in (other.shape or ()))
+    return [other for other, axis in batched if axis is not None and other.shape and other.shape[axis] != symbol]
 
 
 def _agreed(options: list[list[Reading]]) -> tuple[int, list[Reading]] | None:

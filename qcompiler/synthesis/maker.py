@@ -80,7 +80,7 @@ class Synthesis:
     ) -> None:
         extras.require("torch", "synthesizing data")
         self.options, self.preprocess = options, config.preprocess or Preprocess()
-        if self.preprocess.resize or self.preprocess.crop:
+        if self.preprocess.resize or self.preprocess.crop or self.preprocess.letterbox:
             raise ConfigError("synthetic images are not resized or cropped. Give their size with --shape.")
         example = _example_for(model, config.shape)
         plain = resolve(None, {"seed": config.seed, "device": config.device, "target": config.target})

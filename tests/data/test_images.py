@@ -4,12 +4,18 @@ import struct
 import zlib
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 from pydantic import ValidationError
+from typer.testing import CliRunner
 
+from qcompiler.cli import app
+from qcompiler.config import resolve
 from qcompiler.data import InputSpec, Preprocess, open_data
 from qcompiler.errors import DataError
+from qcompiler.job.runs import run_of
+from tests.graphs import model
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
 CHW = PIXELS.transpose(2, 0, 1)
@@ -182,3 +188,52 @@ def test_preprocess_survives_a_config_file():
 def test_preprocess_rejects(options):
     with pytest.raises(ValidationError):
         Preprocess(**options)
+
+
+@pytest.mark.parametrize(("options", "grey"), [({}, 114), ({"fill": 0}, 0)])
+def test_a_letterbox_keeps_the_whole_image(tmp_path, options, grey):
+    Image.fromarray(PIXELS[:4]).save(tmp_path / "wide.png")
+    expected = np.pad(CHW[:, :4], [(0, 0), (2, 2), (0, 0)], constant_values=grey)
+    np.testing.assert_array_equal(feed(tmp_path, preset="raw", letterbox=True, **options)[0], expected)
+    free = feed(tmp_path, ("batch", 3, "h", "w"), preset="raw", letterbox=True, resize=8, **options)
+    np.testing.assert_array_equal(free[0], expected)
+
+
+def test_a_letterbox_scales_by_the_longer_side(tmp_path):
+    Image.new("RGB", (3, 400), (9, 9, 9)).save(tmp_path / "thin.png")
+    assert (feed(tmp_path, preset="raw", letterbox=True) == 9).sum((0, 1, 2)).tolist() == [0, 0, 0, 24, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"preset": "imagenet"}, ((PIXELS / 255 - MEAN) / STD)[..., ::-1]),
+        ({"mean": "104,117,123"}, PIXELS[..., ::-1] - np.array([104, 117, 123])),
+    ],
+)
+def test_bgr(folder, options, expected):
+    np.testing.assert_allclose(feed(folder, bgr=True, **options)[0], expected.transpose(2, 0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        (("batch", 3, "h", "w"), {"letterbox": True}, "needs a size"),
+        (("batch", 3, 8, 8), {"letterbox": True, "resize": 16}, "but the model takes 8x8"),
+        (("batch", 3, 8, 8), {"fill": 0}, "padding of --letterbox"),
+        (("batch", 1, 8, 8), {"bgr": True}, "read as grey"),
+    ],
+)
+def test_framing_that_cannot_be_met(folder, shape, options, message):
+    with pytest.raises(DataError, match=message):
+        bind(folder, shape, preset="raw", **options)
+    with pytest.raises(DataError, match="this data is arrays"):
+        bind(CHW[None], preset="raw", **options)
+
+
+def test_framing_survives_a_saved_config_and_the_reports_command(folder, tmp_path_factory):
+    given, out = {"preset": "unit", "letterbox": True, "fill": 0, "bgr": True}, tmp_path_factory.mktemp("out")
+    onnx.save(model("g (float[N,3,8,8] x) => (float[N,2,8,8] y) { y = Conv(x, w) }", w=(2, 3, 1, 1)), out / "m.onnx")
+    flags = run_of("quantize", out / "m.onnx", data=folder, output=out / "q.onnx", preprocess=given).command[1:]
+    assert CliRunner().invoke(app, [*flags, "--save-config", str(out / "saved.toml")]).exit_code == 0
+    assert resolve(out / "saved.toml", {}).preprocess == Preprocess(**given)

@@ -202,3 +202,18 @@ def test_feeds_are_contiguous_copies():
     assert batch.feeds["x"].flags.c_contiguous
     batch.feeds["x"][:] = 0
     np.testing.assert_array_equal(x, before)
+
+
+@pytest.mark.parametrize("count", [10, 6])  # as many samples as positions must not pair them off
+@pytest.mark.parametrize("form", ["once", "for_each_sample", "in_each_batch"])
+def test_an_input_whose_first_axis_counts_positions(form, count):
+    x, table = values(count, 6, 3), values(6, 3)
+    data = {
+        "once": {"x": x, "table": table},
+        "for_each_sample": {"x": x, "table": np.stack([table] * count)},
+        "in_each_batch": [{"x": part, "table": table} for part in np.split(x, 2)],
+    }[form]
+    found = batches(data, spec("table", "n", 3), spec("x", "batch", "n", 3))
+    assert sum(batch.size for batch in found) == count
+    np.testing.assert_array_equal(joined(found), x)
+    assert all(np.array_equal(batch.feeds["table"], table) for batch in found)
