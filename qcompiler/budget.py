@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
-from qcompiler.documents import Document, Word, spell_keys, word
+from qcompiler.documents import Document, MethodTable, Word, word
 from qcompiler.errors import suggestion
 
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -103,29 +103,15 @@ def _method(given: Any) -> Any:
     return word(given)
 
 
-class Sensitivity(Document):
+class Sensitivity(MethodTable):
     """How the search judges what a width costs in quality. A method alone stands for the table."""
+
+    _READ_BY: ClassVar = {"distance": "measured", "weighting": "measured"}
 
     method: Annotated[Any, PlainValidator(_method)] = "hessian"
     distance: Annotated[Literal["auto", "mse", "cosine", "kl"], Word] = "auto"
     weighting: Annotated[Literal["last", "even", "depth", "hessian"], Word] = "last"
     samples: int | None = Field(default=None, ge=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _method_alone(cls, given: Any) -> Any:
-        if isinstance(given, str) or callable(given):
-            return {"method": given}
-        if isinstance(given, Mapping) and {"distance", "weighting"} & set(table := spell_keys(given)):
-            return {"method": "measured", **table}
-        return given
-
-    @model_validator(mode="after")
-    def _parameters_are_read(self) -> Self:
-        for key in ("distance", "weighting"):
-            if self.method != "measured" and getattr(self, key) != Sensitivity.model_fields[key].default:
-                raise ValueError(f'{key} goes with method = "measured" only')
-        return self
 
 
 def _shapes(given: Any) -> Any:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import onnx
@@ -18,7 +18,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from qcompiler import documents
 from qcompiler.budget import ROLES, Budget, Sensitivity, Shapes
 from qcompiler.data import Preprocess
-from qcompiler.documents import Document, Many, Word, word
+from qcompiler.documents import Document, Many, MethodTable, Word, word
 from qcompiler.errors import ConfigError, suggestion, users_code
 from qcompiler.files import PathLike
 from qcompiler.ir.model import Array
@@ -28,7 +28,6 @@ from qcompiler.training_options import Refinement, Seconds
 
 FORMAT_VERSION = 1
 SEARCHES = ("minmax", "percentile", "mse", "mae", "lp", "kl", "hessian")
-_PARAMETERS = {"p": "lp", "percentile": "percentile"}  # and the search that reads each
 _OPERATORS = {"and": "all_of", "or": "any_of", "not": "none_of"}
 
 # (the node, its constant inputs by name, to change or add to) → the nodes that take its place, or None to keep it
@@ -105,30 +104,15 @@ class _UserCost:
         return math.inf if math.isnan(cost) else cost
 
 
-class RangeSearch(Document):
+class RangeSearch(MethodTable):
     """How a quantizer's range is chosen. A method alone stands for the table."""
+
+    _READ_BY: ClassVar = {"p": "lp", "percentile": "percentile"}
 
     method: Annotated[Any, PlainValidator(_search_method)] = "mse"
     p: float = Field(default=3.0, gt=0)
     percentile: Annotated[float, _without_unit("%")] = Field(default=99.99, gt=50, le=100)
     z_threshold: float | None = Field(default=None, gt=0)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _method_alone(cls, given: Any) -> Any:
-        if isinstance(given, str) or callable(given):
-            return {"method": given}
-        if not isinstance(given, Mapping):
-            return given
-        implied = [{"method": _PARAMETERS[key]} for key in map(word, given) if key in _PARAMETERS]
-        return {**next(iter(implied), {}), **documents.spell_keys(given)}
-
-    @model_validator(mode="after")
-    def _parameters_are_read(self) -> Self:
-        for key, method in _PARAMETERS.items():
-            if getattr(self, key) != RangeSearch.model_fields[key].default and self.method != method:
-                raise ValueError(f'{key} goes with method = "{method}" only')
-        return self
 
     def search(self) -> Search:
         method = _UserCost(self.method) if callable(self.method) else self.method

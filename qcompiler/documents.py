@@ -9,7 +9,7 @@ import tomllib
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -61,6 +61,29 @@ class Document(BaseModel):
                 if bool not in types and types & {int, float}:
                     raise ValueError(f"'{key}' takes a number, not {str(item).lower()}")
         return spelled
+
+
+class MethodTable(Document):
+    """A `method` and its parameters. A method alone stands for the table, and a parameter implies its method."""
+
+    _READ_BY: ClassVar[Mapping[str, str]]  # the method, for each parameter that only one reads
+
+    @model_validator(mode="before")
+    @classmethod
+    def _method_alone(cls, given: Any) -> Any:
+        if isinstance(given, str) or callable(given):
+            return {"method": given}
+        if not isinstance(given, Mapping):
+            return given
+        implied = [{"method": cls._READ_BY[key]} for key in map(word, given) if key in cls._READ_BY]
+        return {**next(iter(implied), {}), **spell_keys(given)}
+
+    @model_validator(mode="after")
+    def _parameters_are_read(self) -> Self:
+        for key, method in self._READ_BY.items():
+            if getattr(self, key) != type(self).model_fields[key].default and getattr(self, "method", None) != method:
+                raise ValueError(f'{key} goes with method = "{method}" only')
+        return self
 
 
 def spell_keys(table: Mapping[Any, Any]) -> dict[Any, Any]:

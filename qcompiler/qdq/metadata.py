@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 import onnx
+from pydantic import TypeAdapter
 
 from qcompiler.errors import ModelError, brief
 from qcompiler.ir.plan import Timeline
@@ -15,6 +16,7 @@ from qcompiler.version import __version__
 
 KEY = "qcompiler"
 FORMAT_VERSION = 1
+_SCHEDULE = TypeAdapter[Timeline | None](Timeline | None)
 
 
 @dataclasses.dataclass
@@ -51,13 +53,6 @@ def remove(model: onnx.ModelProto) -> None:
             del model.metadata_props[index]
 
 
-def _timeline(table: dict[str, Any] | None) -> Timeline | None:
-    if table is None:
-        return None
-    shapes = {name: tuple(map(int, shape)) for name, shape in table["shapes"].items()}
-    return Timeline(shapes, tuple(map(str, table["steps"])), tuple(map(int, table["cuts"])))
-
-
 def read(model: onnx.ModelProto) -> Metadata | None:
     """None for a file that another tool wrote."""
     text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
@@ -75,6 +70,6 @@ def read(model: onnx.ModelProto) -> Metadata | None:
             formats.update(dict.fromkeys(scales, Format(**entry)))
         groups = [tuple(group) for group in table["groups"]]
         origin = table["version"], table["target"], table["target_version"]
-        return Metadata(*origin, groups, formats, table["fixed"], _timeline(table.get("schedule")))
+        return Metadata(*origin, groups, formats, table["fixed"], _SCHEDULE.validate_python(table.get("schedule")))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"the model's '{KEY}' metadata is damaged ({brief(error)}). Remove that entry.") from error
