@@ -44,6 +44,11 @@ def _whole_input(node: Node) -> bool:
     return shape is not None and not padded and list(shape[2:]) == attrs.get("kernel_shape")
 
 
+def _normalized(node: Node) -> bool:
+    """A node whose result a LayerNorm reads, as in a transformer's residual stream."""
+    return any(kind(reader) in ("LayerNormalization", "RMSNormalization") for reader in node.outputs[0].outputs)
+
+
 PREDICATES: dict[str, Callable[[Node], bool]] = {
     "depthwise": _depthwise,
     "weighted": lambda node: bool(weight_indices(node)),
@@ -55,6 +60,7 @@ PREDICATES: dict[str, Callable[[Node], bool]] = {
     "whole_input": _whole_input,
     "constant_padding": lambda node: kind(node) == "Pad" and node.attrs.get("mode", "constant") == "constant",
     "feature_map": lambda node: rank(node.inputs[0]) in (3, 4) and producer(node.inputs[0]) is not None,
+    "normalized": _normalized,
     "input_gain": _input_gain,
     "shift": _shift,
     "shifted_padding": _shifted_padding,
