@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from qcompiler.api.compare import compare as compare
     from qcompiler.api.convert import convert as convert
     from qcompiler.api.demo import demo as demo
+    from qcompiler.api.export import export as export
     from qcompiler.api.finetune import finetune as finetune
     from qcompiler.api.hessian import hessian as hessian
     from qcompiler.api.inspect import inspect as inspect
@@ -72,6 +73,7 @@ _HOMES = {
     "convert": "api.convert",
     "default_pipeline": "api.quantize",
     "demo": "api.demo",
+    "export": "api.export",
     "finetune": "api.finetune",
     "prepare_qat": "api.retraining",
     "hessian": "api.hessian",

@@ -30,6 +30,7 @@ FORMAT_VERSION = 1
 SEARCHES = ("minmax", "percentile", "mse", "mae", "lp", "kl", "hessian")
 _OPERATORS = {"and": "all_of", "or": "any_of", "not": "none_of"}
 
+Io = Literal["float", "int8", "uint8"]  # the type of a .tflite file's inputs and outputs
 # (the node, its constant inputs by name, to change or add to) → the nodes that take its place, or None to keep it
 Replace = Callable[[onnx.NodeProto, dict[str, Any]], onnx.NodeProto | Sequence[onnx.NodeProto] | None]
 
@@ -239,6 +240,8 @@ class Config(_Settings):
     refinement: Refinement = Refinement()
     time_limit: Seconds | None = None
     device: Annotated[str, PlainValidator(_device)] = "cpu"
+    io: Annotated[Io, Word] | None = None
+    chip: str | None = None
     shard: bool = True
     seed: int = Field(default=0, ge=0, lt=2**32)
     preprocess: Preprocess | None = None

@@ -135,6 +135,10 @@ class Files:
             raise OutputError(f"the output '{path}' is also an input, and would be lost. Choose another path.")
 
 
+def is_tflite(path: PathLike | None) -> bool:
+    return path is not None and Path(path).suffix.lower() == ".tflite"
+
+
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """For a file that is saved alone, while the run goes on."""

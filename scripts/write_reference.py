@@ -28,6 +28,7 @@ _IMAGE_FLAGS = ("--preprocess", "--mean", "--std", "--resize", "--crop", "--layo
 _TOPICS = {
     "quantize": "accuracy",
     "convert": "pytorch",
+    "export": "deploying",
     "inspect": "budgets",
     "sweep": "budgets",
     "compare": "compare",

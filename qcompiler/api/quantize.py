@@ -13,11 +13,12 @@ import onnx
 from qcompiler import pipeline as passes
 from qcompiler import targets
 from qcompiler.config import Config, resolve
-from qcompiler.errors import DataError
-from qcompiler.files import PathLike
+from qcompiler.errors import ConfigError, DataError
+from qcompiler.files import PathLike, is_tflite
 from qcompiler.fitting import runner
 from qcompiler.ir.program import Program
 from qcompiler.job.context import Pass
+from qcompiler.job.deployment import refuse_undeployable
 from qcompiler.job.finishing import finish
 from qcompiler.job.job import Job, Progress
 from qcompiler.job.opening import open_job, with_vouching
@@ -25,6 +26,7 @@ from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
 from qcompiler.job.saved_config import config_text
 from qcompiler.job.sharding import ranks_for, shared
+from qcompiler.passes.refuse_ops import RefuseOps
 from qcompiler.synthesis.opening import is_synthetic, open_synthetic_job
 
 ConfigLike = Config | Mapping[str, Any] | PathLike | None
@@ -52,11 +54,16 @@ def quantize(
     `report.json` and `index.html`: all are checked before the work starts, and replaced together. `tensorboard` is a
     folder for event files. Under torchrun, every process must make the same call: they share the work, all get the
     result, and only the first writes.
-    With `data="synthetic"`, the samples are made from the model, as `synthesize` does.
+    With `data="synthetic"`, the samples are made from the model, as `synthesize` does. An `output` named .tflite is
+    written for LiteRT, and makes `litert` the default target.
     """
     if data is None:
         raise DataError("quantizing needs data: a few hundred samples like those that the model will see.")
     settings = resolve(config, options)
+    if is_tflite(output) and "target" not in settings.model_fields_set:
+        settings = resolve(settings, {"target": "litert"})
+    if options.get("io") is not None and output is not None and not is_tflite(output):
+        raise ConfigError(f"--io is for a .tflite file, and the output is '{output}'. Drop it, or name that .tflite.")
     steps = passes.checked(default_pipeline(settings) if pipeline is None else pipeline, settings, whole=True)
     if save_config is not None:
         config_text(settings, save_config)  # refuses what no file can hold
@@ -64,7 +71,7 @@ def quantize(
         with ranks_for(settings) as ranks:
             if not ranks.leads:
                 output = report = tensorboard = save_config = progress = None
-            files, details = writing.enter_context(together(output, report, [model, data, config])), None
+            files, details = writing.enter_context(together(output, report, [model, data, config], exports=True)), None
             files.writes(save_config, "the saved config")
             if report is not None or tensorboard is not None:
                 from qcompiler.comparison.detailing import Detailing
@@ -90,7 +97,13 @@ def quantize(
 
 
 def _compile(steps: Sequence[Pass], program: Program, watch: Any, job: Job) -> Result:
-    return finish(program, runner.run(steps, program, job, watch))
+    def after(name: str, program: Program) -> None:
+        if name == RefuseOps().name:
+            refuse_undeployable(program, job)
+        if watch is not None:
+            watch(name, program)
+
+    return finish(program, runner.run(steps, program, job, after))
 
 
 def default_pipeline(config: ConfigLike = None, **options: Any) -> passes.Pipeline:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from qcompiler.cli import budgets, comparing, compiling, pruning, retraining, synthesis, targets
+from qcompiler.cli import budgets, comparing, compiling, export, pruning, retraining, synthesis, targets
 from qcompiler.cli.options import with_image_flags
 from qcompiler.cli.terminal import guarded
 from qcompiler.version import __version__
@@ -18,6 +18,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     compiling.demo,
     compiling.quantize,
     compiling.convert,
+    export.export,
     budgets.inspect,
     budgets.sweep,
     comparing.compare,

@@ -65,6 +65,11 @@ def quantize(
     checkpoint: Annotated[
         Path | None, Option(metavar="FILE", help="Of --effort max. [default: OUTPUT.checkpoint, until done]")
     ] = None,
+    io: opt.Io = None,
+    chip: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The Qualcomm chip to verify qnn-htp on: SM8550, v73. [default: SM8650]"),
+    ] = None,
     config: opt.ConfigFile = None,
     report: opt.ReportDir = None,
     tensorboard: opt.BoardDir = None,
@@ -73,7 +78,7 @@ def quantize(
     dump: Annotated[Path | None, Option(metavar="DIR", help="Write the model after each pass.")] = None,
     debug: Annotated[bool, Option("--debug", help="Check the program after each pass, and show tracebacks.")] = False,
 ) -> None:
-    """Compile a float model into a verified QDQ ONNX model.
+    """Compile a float model into a verified QDQ ONNX model, or with -o NAME.tflite into one for LiteRT.
 
     Example: qcompiler quantize model.onnx --data calibration.npz -o model.qdq.onnx
     """

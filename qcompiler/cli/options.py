@@ -19,6 +19,12 @@ DataOrSynthetic = Annotated[  # not a Path, which would turn ./synthetic into sy
 MaybeData = Annotated[Path | None, Option("--data", metavar="DATA", help=_DATA)]
 Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the model.")]
 TargetName = Annotated[str | None, Option(metavar="NAME|FILE", help="The runtime to compile for. [default: ort-cpu]")]
+Io = Annotated[
+    str | None,
+    Option(
+        metavar="float|int8|uint8", help="A .tflite file's inputs and outputs. [default: float; litert-micro: int8]"
+    ),
+]
 Seed = Annotated[int | None, Option(metavar="N", help="The same seed gives the same file. [default: 0]")]
 Shape = Annotated[
     list[str] | None,

@@ -12,6 +12,7 @@ from qcompiler.ir.layers import LINEAR
 from qcompiler.ir.program import Program
 from qcompiler.job.context import Context
 from qcompiler.job.counting import rechecked
+from qcompiler.job.deployment import deploy
 from qcompiler.job.opening import completed
 from qcompiler.job.refining import note_overrun
 from qcompiler.job.remarks import layer_report, remark
@@ -50,11 +51,15 @@ def finish(program: Program, context: Context) -> Result:
     if config.has_floor:
         log.notes.insert(0, holding(verified.quality, config))
     whole = completed(model, context)
+    with context.stage("verify"):
+        deployed = deploy(whole, verified)
+    verified, deployment = deployed.verified, deployed.deployment
     note_overrun(context)
     report = Report(
         **verified.fields(),
         opset=model.opset,
-        session=SESSIONS[context.mode],
+        session=deployed.session or SESSIONS[context.mode],
+        deployment=deployment,
         size_bytes=model.nbytes,
         float_size_bytes=context.source.nbytes,
         weight_bytes=sum(weight_bytes(program).values()) if log.usage is None else log.usage.weight_bytes,
@@ -71,7 +76,7 @@ def finish(program: Program, context: Context) -> Result:
         events=tuple(log.events),
         curves=log.curves,
     )
-    return Result(whole, report, context.inputs, config.replaying(report.widths))
+    return Result(whole, report, context.inputs, config.replaying(report.widths), deployed.tflite)
 
 
 def _forget_float_weights(program: Program) -> None:

@@ -12,14 +12,21 @@ from typing import Any
 from pydantic import BaseModel
 
 from qcompiler import interrupts
-from qcompiler.files import Files, PathLike
+from qcompiler.errors import OutputError
+from qcompiler.files import Files, PathLike, is_tflite
 
 _TABLE, _PAGE = "report.json", "index.html"
 
 
 @contextlib.contextmanager
-def together(output: PathLike | None, report: PathLike | None = None, reads: Iterable[object] = ()) -> Iterator[Files]:
+def together(
+    output: PathLike | None, report: PathLike | None = None, reads: Iterable[object] = (), exports: bool = False
+) -> Iterator[Files]:
     """Around a command's work: its outputs are checked before, and replaced after, unless it fails."""
+    if is_tflite(output) and not exports:
+        raise OutputError(
+            f"this command writes ONNX, not '{output}'. Name it .onnx, and give that to `qcompiler export`."
+        )
     with Files(reads) as files:
         files.writes_in(report, "the report", (_TABLE, _PAGE))  # first, as the output may lie in it
         files.writes(output)

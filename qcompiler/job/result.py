@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Generic, TypeVar
 
 import onnx
 
-from qcompiler.config import Config
-from qcompiler.files import Files, PathLike
+from qcompiler.config import Config, Io
+from qcompiler.files import Files, PathLike, is_tflite
 from qcompiler.ir.model import Model
+from qcompiler.job.exporting import to_litert
 from qcompiler.job.saved_config import config_text
 from qcompiler.qdq.saving import write_model
 from qcompiler.report.records import Paged
@@ -26,21 +28,39 @@ class Outcome(Generic[R]):
     def __init__(self, model: Model, report: R, inputs: Sequence[Path] = ()) -> None:
         self._model, self.report, self._inputs = model, report, inputs
         self._page = report
+        self._tflite: bytes | None = None  # that was verified
 
     @cached_property
     def model(self) -> onnx.ModelProto:
         return self._model.to_proto()
 
     def save(self, path: PathLike) -> None:
-        """Write the model, whole or not at all, and never over one of its own inputs. Edits to `model` are kept."""
+        """Write the model, whole or not at all, and never over one of its own inputs. Edits to `model` are kept.
+
+        A name that ends in .tflite gives LiteRT's format, checked as `export` checks it.
+        """
         with Files(self._inputs) as files:
             files.writes(path)
             self._write(path, files)
 
     def _write(self, path: PathLike | None, files: Files) -> None:
         """As one of a run's outputs."""
-        if path is not None:
-            write_model(Model.from_proto(self.model) if "model" in vars(self) else self._model, path, files)
+        if path is None:
+            return
+        model = Model.from_proto(self.model) if "model" in vars(self) else self._model
+        if is_tflite(path):
+            is_verified = model is self._model or self.model == self._model.to_proto()
+            content = (self._tflite if is_verified else None) or self._exported(model)
+            with files.open(path) as file:
+                file.write(content)
+        else:
+            write_model(model, path, files)
+
+    def _exported(self, model: Model, io: Io | None = None) -> bytes:
+        content, report = to_litert(model, None, io)
+        for warning in report.warnings:
+            logging.getLogger("qcompiler").warning("%s", warning)
+        return content
 
     def __repr__(self) -> str:
         return str(self.report)
@@ -52,9 +72,19 @@ class Outcome(Generic[R]):
 class Result(Outcome[Report]):
     """A verified model, the report on it, and the config that makes it again with no search."""
 
-    def __init__(self, model: Model, report: Report, inputs: Sequence[Path] = (), config: Config | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        report: Report,
+        inputs: Sequence[Path] = (),
+        config: Config | None = None,
+        tflite: bytes | None = None,
+    ) -> None:
         super().__init__(model, report, inputs)
-        self.config = config or Config()
+        self.config, self._tflite = config or Config(), tflite
+
+    def _exported(self, model: Model, io: Io | None = None) -> bytes:
+        return super()._exported(model, io or self.config.io)
 
     def save_config(self, path: PathLike) -> None:
         """Write `config`, with the widths that a search chose, as TOML or JSON."""

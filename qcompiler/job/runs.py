@@ -26,7 +26,7 @@ _REPEATED = ("keep", "protect", "budget", "shape")
 _SHARED = ("target", "weight_bits", "activation_bits", "sensitivity", "shape", "effort", "seed", "preprocess")
 _CONFIG_FLAGS = {  # the fields of `Config` that each command has flags for
     "sweep": _SHARED,
-    "quantize": (*_SHARED, "budget", "min_sqnr", "max_drop", "time_limit", "device"),
+    "quantize": (*_SHARED, "budget", "min_sqnr", "max_drop", "time_limit", "device", "io", "chip"),
 }
 _OF_ONE_RUN = ("debug", "dump", "cache")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from qcompiler.ir.plan import Bits, Timeline
 from qcompiler.log import Curve, Event, Repair, Suspect, listing
+from qcompiler.report.deployment import Deployment
 from qcompiler.report.records import MOST_LINES, Measured, Record, Rows
 from qcompiler.report.tables import labelled, milliseconds, size
 from qcompiler.resources.ledger import Usage
@@ -30,6 +31,7 @@ class Report(Measured):
 
     opset: int
     session: str  # how the result was run
+    deployment: Deployment | None = None  # on the target's own runtime, where that is not ONNX Runtime
     size_bytes: int
     float_size_bytes: int
     weight_bytes: int | None = None  # as the target stores them
@@ -63,8 +65,14 @@ def _rows(report: Report) -> Rows:
     yield "Rules", f"{count} violation{'s' * (count > 1)} of the target's" if count else "meets all of the target's"
     yield from (("Rules", str(violation)) for violation in report.violations[:_MOST_VIOLATIONS])
     yield from report._quality()
+    deployment = report.deployment
+    if deployment is not None and deployment.runtime != report.session:
+        yield "Runtime", f"{deployment.runtime} against float, on {deployment.samples} of those samples"
+        yield from (("Runtime", text) for text in deployment._figures())
     share = report.size_bytes / report.float_size_bytes
     yield "Size", f"{size(report.float_size_bytes)} → {size(report.size_bytes)} ({share:.0%})"
+    if deployment is not None and deployment.file_bytes is not None:
+        yield "Size", f"{size(deployment.file_bytes)} as .tflite"
     if report.weight_bytes:
         yield "Size", f"{size(report.weight_bytes)} of weights, as the target stores them"
     if report.widths:
@@ -77,7 +85,12 @@ def _rows(report: Report) -> Rows:
         speed = report.float_latency_ms / report.latency_ms
         before, after = milliseconds(report.float_latency_ms), milliseconds(report.latency_ms)
         yield "Latency", f"{before} → {after} ({speed:.2f}× the speed)"
-    yield from (("Kernels", text) for text in _kernels(report))
+    elif report.latency_ms is not None:
+        yield "Latency", milliseconds(report.latency_ms)
+    if deployment is None:
+        yield from (("Kernels", text) for text in _kernels(report))
+    else:
+        yield from (*deployment._kernels(), *deployment._interface())
     for repair in report.repairs[:MOST_LINES]:
         yield "Repaired", f"'{repair.tensor}' caused {repair.share:.0%} of the error: {repair.remedy}"
     if len(report.repairs) > MOST_LINES:

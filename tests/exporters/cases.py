@@ -104,6 +104,7 @@ INTEGER = {
     "min": after_conv("y = Min(c, k)", k=(4, 1, 1)),
     "clip": after_conv("y = Clip(c, lo, hi)", lo=-0.5, hi=1.0),
     "relu6": after_conv("m = Mul(c, c)\n y = Clip(m, lo, hi)", lo=0.0, hi=6.0),
+    "prelu": after_conv("y = PRelu(c, k)", k=(4, 1, 1)),
     "prelu of one slope": after_conv("y = PRelu(c, k)", k=floats(0.25)),
     "leaky relu": after_conv("y = LeakyRelu<alpha=0.1>(c)"),
     **{op.lower(): after_conv(f"y = {op}(c)") for op in "Relu Sigmoid Tanh HardSwish HardSigmoid Elu Abs Neg".split()},  # noqa: SIM905
@@ -161,7 +162,6 @@ OTHERS = {
         for op in ("And", "Or", "Xor")
     },
     **{f"pow {k}": after_conv("e = Exp(c)\n y = Pow(e, k)", k=k) for k in (2.0, 3.0, 0.5, -0.5, 1.7)},
-    "prelu": after_conv("y = PRelu(c, k)", k=(4, 1, 1)),
     "div": after_conv("e = Exp(c)\n y = Div(x, e)"),
     "integer arithmetic": after_conv(
         "m = Mul(c, k)\n i = Cast<to=7>(m)\n d = Div(i, n)\n s = Sub(d, n)\n y = CastLike(s, c)", k=9.0, n=ints(2)

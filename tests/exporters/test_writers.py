@@ -7,11 +7,17 @@ from tflite_micro.python.tflite_micro import runtime
 
 import qcompiler as qc
 from qcompiler.exporters.litert.writers import WRITERS
+from qcompiler.runtime.adapters.litert import LiteRt
 from tests.exporters.cases import INTEGER, OTHERS, after_conv, case, floats, ints
 from tests.exporters.tflite import assert_as_onnx, ops, quantized, sample, written
-from tests.graphs import model, op_types
+from tests.graphs import model, op_types, run, sqnr
 
 CASES = INTEGER | OTHERS
+SIXTEEN_BITS = [
+    "conv strided", "conv depthwise", "deconv cropped", "matmul with bias", "matmul of activations", "max pool",
+    "average pool", "global average pool", "add", "sub from a constant", "mul by a gate", "hardsigmoid", "swish",
+    "tanh", "softmax", "concat", "nearest", "channel shuffle",
+]  # fmt: skip
 
 
 class MicroHere:
@@ -46,6 +52,24 @@ def test_on_integers(name):
     assert_as_onnx(proto, feeds, file)
     # The reference kernels round twice, so the stem may be a step off, which the op after it may magnify.
     assert_as_onnx(proto, feeds, file, MicroHere, steps=3)
+
+
+@pytest.mark.parametrize("name", SIXTEEN_BITS)
+def test_on_16_bit_integers(name):
+    proto, feeds = quantized(INTEGER[name], activation_bits=16), sample(INTEGER[name])
+    file = written(proto, feeds, "int8", for_micro=True)
+    assert not file.float_ops
+    assert file.inputs[0].dtype == "int16"
+    for kind in (LiteRt, MicroHere):
+        assert sqnr(run(proto, feeds)[0], kind(file).run(feeds)[0]) > 55
+
+
+@pytest.mark.parametrize("name", ["reduce max", "hardswish", "pad reflect", "linear half_pixel"])
+def test_ops_with_no_16_bit_kernel_still_run_on_microcontrollers(name):
+    proto, feeds = quantized(INTEGER[name], activation_bits=16), sample(INTEGER[name])
+    file = written(proto, feeds, "int8", for_micro=True)
+    assert not file.float_ops
+    assert sqnr(run(proto, feeds)[0], MicroHere(file).run(feeds)[0]) > 30
 
 
 @pytest.mark.parametrize(

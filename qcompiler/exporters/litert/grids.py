@@ -22,6 +22,11 @@ def bits(quantizer: Quantizer) -> int:
     return (quantizer.high - quantizer.low).bit_length()
 
 
+def span(quantizer: Quantizer) -> tuple[float, float]:
+    low, high = quantizer.dequantize(np.array([quantizer.low, quantizer.high])).tolist()
+    return low, high
+
+
 def same(a: Quantizer | None, b: Quantizer | None) -> bool:
     return a is not None and b is not None and a.axis == b.axis and a.same_grid(b)
 

@@ -169,9 +169,8 @@ class _Lowering:
         if x.is_constant:
             return replace(x, tensor=grids.quantized(self.b.name, quantizer, quantizer.quantize(x.tensor.values)))
         x = self.b.apply(SNAP, x, grid=grid)
-        own, whole = (each.dequantize(np.array([each.low, each.high])) for each in (quantizer, grid))
-        for code, end, limit in zip(("MAXIMUM", "MINIMUM"), own, whole, strict=True):
-            x = x if end == limit else self.b.apply(code, x, float(end))
+        for code, end, limit in zip(("MAXIMUM", "MINIMUM"), grids.span(quantizer), grids.span(grid), strict=True):
+            x = x if end == limit else self.b.apply(code, x, end)
         return x
 
     def integer_end(self, site: Site) -> View:

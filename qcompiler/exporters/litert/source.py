@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
+from qcompiler.exporters.litert import grids
 from qcompiler.ir import composites, ops, serialize
 from qcompiler.ir.model import Array, Model
 from qcompiler.ir.plan import Slot
@@ -83,7 +84,7 @@ def unrounded(model: Model) -> Model:
     source = Source.of(model)
     for node in source.program.nodes("Identity"):
         slot = source.snaps.get(node.name)
-        if slot is not None and (grid := slot.quantizer) is not None:
-            ends = grid.dequantize(np.array([grid.low, grid.high]))
+        if slot is not None and slot.quantizer is not None:
+            ends = np.array(grids.span(slot.quantizer), np.float32)
             rewrite(node, "Clip", [node.inputs[0], *(source.program.constant("end", end) for end in ends)])
     return serialize.write(source.program)

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from qcompiler import extras
+from qcompiler.config import Io
 from qcompiler.errors import ConfigError
 from qcompiler.exporters.litert import grids
-from qcompiler.exporters.litert.graph import FLOAT, Graph, Tensor
+from qcompiler.exporters.litert.graph import FLOAT, Graph, Op, Tensor
 from qcompiler.exporters.litert.integers import Integers
+from qcompiler.exporters.litert.kernels import LAYERS
 from qcompiler.exporters.litert.lowering import Lowered, lower, refuse_unknown
 from qcompiler.exporters.litert.source import Source
 from qcompiler.ir.model import Array, Model
 from qcompiler.ir.quantizer import Quantizer
 from qcompiler.runtime.adapters.flatbuffer import End, Flatbuffer
 
-Io = Literal["float", "int8", "uint8"]
+_FULL_RANGE = (
+    "Some weights are -128, which LiteRT's specification rules out, so other CPUs' kernels may overflow on them. "
+    "Test it on your device, or quantize the float model with --target litert."
+)
 
 
 def refuse_unwritable(model: Model, feeds: Mapping[str, Array]) -> None:
@@ -64,6 +70,9 @@ def write(model: Model, feeds: Mapping[str, Array], io: Io = "float", for_micro:
         tuple(map(_end, graph.inputs, lowered.last_inputs, input_types)),
         tuple(map(_end, graph.outputs, lowered.last_outputs, output_types)),
         _float_ops(graph),
+        sum(_products(op) for op in graph.ops if op.code in LAYERS),
+        {tensor.name: grids.span(grid) for tensor in source.inputs if (grid := integers.wanted.get(tensor))},
+        (_FULL_RANGE,) * any(_has_lowest_weight(op) for op in graph.ops if op.code in LAYERS),
     )
 
 
@@ -94,6 +103,16 @@ def _end(tensor: Tensor, channels_last: bool, source_type: np.dtype[Any]) -> End
         (None, None) if tensor.grid is None else (tensor.grid.scale.item(), tensor.grid.zero_point.item())
     )
     return End(tensor.name, tensor.shape, tensor.dtype.name, channels_last, scale, zero_point, source_type.name)
+
+
+def _has_lowest_weight(layer: Op) -> bool:
+    weights = layer.inputs[1]
+    return weights.grid is not None and weights.data is not None and bool(weights.data.min() == -128)
+
+
+def _products(layer: Op) -> int:
+    result = layer.outputs[0].shape
+    return math.prod(result[:-1]) * math.prod(layer.inputs[1].shape)
 
 
 def _float_ops(graph: Graph) -> dict[str, int]:

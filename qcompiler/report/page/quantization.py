@@ -45,6 +45,7 @@ def of_quantization(report: DetailedReport) -> Page:
         [
             Section("Violations", table=table([Column("Node"), Column("Rule")], violations)),
             sections.outputs_section(report.outputs),
+            *_deployment(report),
             *_anatomy(report, own, report.schedule, budget),
             Section("Refinement", charts=charts.training(report.curves)),
             sections.passes_section("Passes", report.seconds, report.events),
@@ -63,6 +64,15 @@ def _conformance(report: DetailedReport) -> Card:
     if report.violations:
         return Card("Conformance", plural(len(report.violations), "violation"), lines, "bad")
     return Card("Conformance", "Conforms", lines, "good")
+
+
+def _deployment(report: DetailedReport) -> list[Section]:
+    if (found := report.deployment) is None:
+        return []
+    facts = [*(("Quality", text) for text in found._figures()), *found._kernels(), *found._interface()]
+    rows = [Row([Cell(label), Cell(text)]) for label, text in facts]
+    intro = f"Run on {found.runtime}, with {plural(found.samples, 'sample')}."
+    return [Section("Runtime", intro, table=table([Column("Of"), Column("Found")], rows))]
 
 
 def _gaps(details: Details) -> list[str]:

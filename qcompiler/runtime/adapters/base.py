@@ -30,7 +30,7 @@ class Adapter(ABC):
     extra: ClassVar[str]  # the key in `extras` of the package that it needs
     title: ClassVar[str]  # the runtime, as a summary names it
     timed: ClassVar[bool] = False  # its latency here says something about the device: not so on a simulator
-    most_samples: ClassVar[int | None] = None  # that are worth a simulator's time
+    most_samples: int | None = None  # that are worth a simulator's time
 
     name: str  # `title`, with the version and the chip
     outputs: list[str]

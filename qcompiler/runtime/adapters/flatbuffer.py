@@ -57,3 +57,6 @@ class Flatbuffer:
     inputs: tuple[End, ...]
     outputs: tuple[End, ...]
     float_ops: dict[str, int]  # but for those that convert to and from integers
+    products: int  # the multiplications of its layers in one run
+    ranges: dict[str, tuple[float, float]]  # that the inputs which it quantizes are clipped to
+    warnings: tuple[str, ...]

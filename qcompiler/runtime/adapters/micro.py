@@ -21,12 +21,15 @@ from qcompiler.ir.model import Array
 from qcompiler.runtime.adapters.base import Adapter, Placement
 from qcompiler.runtime.adapters.flatbuffer import Flatbuffer
 
+_MOST_PRODUCTS = 8e8  # the reference kernels take some seconds for them
+
 
 class Micro(Adapter):
-    extra, title, most_samples = "micro", "LiteRT for Microcontrollers", 32
+    extra, title = "micro", "LiteRT for Microcontrollers"
 
     def __init__(self, file: Flatbuffer) -> None:
         self.name, self.outputs, self._file = self.title, [end.name for end in file.outputs], file
+        self.most_samples = max(2, int(_MOST_PRODUCTS // max(file.products, 1)))
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the process
         command = [sys.executable, "-P", str(Path(__file__).with_name("micro_process.py"))]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
