@@ -48,6 +48,7 @@ def swept(
         verdict=_verdict(found),
         target=last.target,
         samples=last.samples,
+        held_out=last.held_out,
         float_size_bytes=last.float_size_bytes,
         float_score=last.float_score,
         points=tuple(found),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from dataclasses import dataclass, replace
 
@@ -63,6 +64,8 @@ def advised(record: Paged, now: Situation) -> tuple[Advice, ...]:
 
 def runnable(advice: Advice, run: Run | None) -> Advice:
     """An option becomes the whole command that gives it, where the run's command can be given again."""
+    if run is not None and "budget" in run.settings and re.search(r"_bits = |quantize = false", advice.paste):
+        return replace(advice, remedy=f"The budget may need raising for this. {advice.remedy}")
     if run is None or not run.is_whole or not advice.paste.startswith("--"):
         return advice
     option, model = shlex.split(advice.paste), run.model or ""

@@ -34,7 +34,8 @@ class Sweep(Paged):
 
     kind: Literal["sweep"] = "sweep"
     target: str
-    samples: int  # of the calibration data, that quality was measured on
+    samples: int  # that quality was measured on
+    held_out: bool = False  # whether they were kept from all fitting
     float_size_bytes: int
     float_score: float | None
     points: tuple[Point, ...]
@@ -45,7 +46,7 @@ class Sweep(Paged):
             filled_table(_HEADS, [_cells(point) for point in self.points]),
             "",
             f"For target '{self.target}', against the float model ({size(self.float_size_bytes)}) on {self.samples} "
-            "calibration samples.",
+            f"{'held-out' if self.held_out else 'calibration'} samples.",
         ]
         if not all(point.on_frontier for point in self.points):
             lines.append("* A smaller model is as good.")

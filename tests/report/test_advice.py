@@ -14,8 +14,9 @@ from typer.testing import CliRunner
 import qcompiler as qc
 from qcompiler.cli import app
 from qcompiler.job.verification import Verified
-from qcompiler.report.advice import Situation, advised
+from qcompiler.report.advice import Situation, advised, runnable
 from qcompiler.report.records import Paged
+from qcompiler.report.run import Run
 from tests.graphs import model, samples
 from tests.networks import branches, residual
 
@@ -167,6 +168,25 @@ def test_time_limits():
     page = Page(f"qcompiler quantize {GIVEN} -o out.onnx --effort max --time-limit 0.01")
     assert re.fullmatch(r".* --effort max --time-limit \d\d+", page.paste("no time to refine"))
     assert Page(page.paste("over its time limit")).paste("over its time limit") is None
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        (f"quantize {GIVEN} -o out.onnx --target ort-vnni", "sums_clip"),
+        (f"quantize {GIVEN} -o out.onnx --target pot", "broken_rules"),
+        (f"quantize {GIVEN} -o out.onnx --budget weights=100% --sensitivity measured", "slower"),
+        (f"prune {GIVEN} -o out.onnx --keep macs=100% --channel-group 2 --score magnitude", "slower_pruned"),
+        (f"finetune {GIVEN} -o out.onnx --teacher 'my model.onnx' --epochs 1", "training_diverges"),
+    ],
+)
+def test_the_remedies_of_warnings_that_depend_on_the_machine_or_on_luck(line, kind):
+    prepare(branches(), 32)
+    run = Run.model_validate(Page(f"qcompiler {line}").record["run"])
+    (advice,) = advised(Paged(warnings=["Text."], warning_kinds={"Text.": kind}), Situation(run, "pot", 999.0))
+    command = runnable(advice, run).paste
+    assert command.startswith("qcompiler") and advice.paste in command
+    call(command)
 
 
 def test_a_name_cannot_choose_the_advice():

@@ -37,11 +37,14 @@ def of_sweep(sweep: Sweep) -> Page:
         Column("Model"),
     ]
     rows = [Row(_cells(point), _drawer(point, sweep.run), point.budget) for point in sweep.points]
-    cards = [_card("Smallest", least, sweep), _card("Largest", most, sweep)]
+    good = [point for point in sweep.points if point.verdict is not None and point.verdict.level == "good"]
+    named = [("Smallest", least), *(("Smallest good", each) for each in good[:1]), ("Largest", most)]
+    cards = [_card(label, point, sweep) for label, point in named]
     score = [] if sweep.float_score is None else [f"Top-1 {sweep.float_score:.1f}%"]
+    samples = plural(sweep.samples, "held-out sample" if sweep.held_out else "calibration sample")
     return Page(
         *sections.opening("sweep", sweep, sweep.run, advised(sweep, Situation(sweep.run, sweep.target))),
-        f"For target '{sweep.target}', against the float model on {plural(sweep.samples, 'calibration sample')}.",
+        f"For target '{sweep.target}', against the float model on {samples}.",
         [*cards, Card("Float", size(sweep.float_size_bytes), score)],
         [
             Section("Frontier", charts=_frontiers(sweep)),

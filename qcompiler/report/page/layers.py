@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from qcompiler.measure.errors import BEST_DB
-from qcompiler.report.advice import Advice
+from qcompiler.report.advice import Advice, runnable
+from qcompiler.report.run import Run
 from qcompiler.report.comparison import ActivationQuantizer, Comparison, Finding, LayerComparison
 from qcompiler.report.page import charts
 from qcompiler.report.page.parts import Cell, Chart, Column, Drawer, Row, Section, Tone, number, table
@@ -95,7 +96,7 @@ def cost_charts(layers: Sequence[Layer]) -> list[Chart]:
     return found
 
 
-def section(layers: Sequence[Layer], comparison: Comparison | None) -> Section:
+def section(layers: Sequence[Layer], comparison: Comparison | None, run: Run | None) -> Section:
     findings = comparison.findings if comparison else ()
     custom = list(dict.fromkeys(key for layer in layers if layer.error for key in layer.error.similarity.custom))
     columns = [
@@ -117,7 +118,7 @@ def section(layers: Sequence[Layer], comparison: Comparison | None) -> Section:
     for place, layer in enumerate(layers, 1):
         own = [each for each in findings if each.layer == layer.name and layer.name not in seen]
         cells = _cells(layer, place, sum(each.share for each in own) if own else None, custom)
-        drawer = _drawer(layer, [Advice(each.text, each.remedy, each.paste) for each in own])
+        drawer = _drawer(layer, [runnable(Advice(each.text, each.remedy, each.paste), run) for each in own])
         words = " ".join(_names(layer.error, own)) if layer.error else ""
         rows.append(Row(cells, drawer, "" if layer.name in seen else layer.name, words))
         seen.add(layer.name)

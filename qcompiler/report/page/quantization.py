@@ -86,7 +86,7 @@ def _anatomy(
     memory = [charts.memory(schedule, budget)] if schedule and schedule.cuts else []
     return [
         sections.error_section(details.comparison),
-        layers.section(own, details.comparison),
+        layers.section(own, details.comparison, details.run),
         Section("Cost", charts=[*layers.cost_charts(own), *memory]),
     ]
 
@@ -139,7 +139,7 @@ def of_comparison(found: Comparison) -> Page:
         cards,
         [
             sections.error_section(found),
-            layers.section(own, found),
+            layers.section(own, found, found.run),
             _outputs(found),
             Section("Cost", charts=layers.cost_charts(own)),
             sections.run_section(found.run),

@@ -40,10 +40,14 @@ def quality_cards(outputs: Sequence[OutputQuality], where: str = "") -> list[Car
     """The headline figures of the worst outputs, word for word as the verdict and the summary give them."""
     cards = []
     for output in sorted(outputs, key=lambda output: output.worst_channels_db or 0)[:_MOST_OUTPUTS]:
-        measure, _, figure = output.headline.partition(" ")
-        value, _, span = figure.removesuffix(")").partition(" (")
-        lines = [*[f"likely {span}"] * bool(span), f"of '{output.name}'{where}", *output.figures[1:]]
-        cards.append(Card(measure, value, lines))
+        first, *others = output.figures
+        name, worst = f"'{output.name}'{where}", output.worst_channels_db
+        if first.startswith("SQNR") and any("worst channels" in each for each in others):  # which the verdict goes by
+            cards.append(Card("Worst channels", f"{worst:.1f} dB", [name, f"{first} over all channels"]))
+        else:
+            measure, _, figure = first.partition(" ")
+            value, _, span = figure.removesuffix(")").partition(" (")
+            cards.append(Card(measure, value, [name + f", likely {span}" * bool(span), *others]))
     return cards
 
 

@@ -8,7 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import qcompiler as qc
 from qcompiler.report.comparison import ActivationQuantizer, Distribution
-from qcompiler.report.page import charts
+from qcompiler.report.page import charts, sections
+from qcompiler.measure.tally import OutputQuality
 from qcompiler.report.page.document import render
 from tests.comparisons import anonymous, cnn, data, shrunk, theirs
 from tests.conftest import unavailable
@@ -193,6 +194,12 @@ def test_a_finger_on_a_chart_scrolls_the_page(page, visit):
     fingers.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
     fingers.detach()
     page.wait_for_function(f"() => scrollY > {start} + 50")
+
+
+def test_a_card_leads_with_the_figure_that_the_verdict_goes_by():
+    outputs = [OutputQuality("classes", 20, 20, 90, interval=(85, 93)), OutputQuality("boxes", 42, 1, None)]
+    cards = [(card.label, card.value, card.lines[0]) for card in sections.quality_cards(outputs)]
+    assert cards == [("Worst channels", "1.0 dB", "'boxes'"), ("agreement", "90.0%", "'classes', likely 85 to 93")]
 
 
 @pytest.mark.parametrize(("clipped", "red"), [(0, []), (0.01, [3]), (0.1, [2, 3])])
