@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from qcompiler.measure.errors import BEST_DB
 from qcompiler.report.advice import Advice, runnable
-from qcompiler.report.run import Run
 from qcompiler.report.comparison import ActivationQuantizer, Comparison, Finding, LayerComparison
 from qcompiler.report.page import charts
 from qcompiler.report.page.parts import Cell, Chart, Column, Drawer, Row, Section, Tone, number, table
+from qcompiler.report.run import Run
 from qcompiler.report.schema import LayerReport
 from qcompiler.report.tables import count, size
 from qcompiler.resources.ledger import LayerUsage

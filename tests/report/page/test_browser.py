@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import qcompiler as qc
+from qcompiler.measure.tally import OutputQuality
 from qcompiler.report.comparison import ActivationQuantizer, Distribution
 from qcompiler.report.page import charts, sections
-from qcompiler.measure.tally import OutputQuality
 from qcompiler.report.page.document import render
 from tests.comparisons import anonymous, cnn, data, shrunk, theirs
 from tests.conftest import unavailable
