@@ -21,6 +21,7 @@ NET = model(
 GIVEN = "model.onnx", "data.npz"
 RUNS = {
     "quantize": lambda: qc.quantize(*GIVEN, output="a", save_config="b", report="r", effort="fast"),
+    "tflite": lambda: qc.quantize(*GIVEN, output="a.tflite", target="litert", report="r", effort="fast"),
     "prune": lambda: qc.prune(*GIVEN, keep="weights=60%", score="magnitude", output="a", report="r"),
     "finetune": lambda: qc.finetune(*GIVEN, teacher=GIVEN[0], epochs=0.5, output="a", report="r"),
     "sweep": lambda: qc.sweep(*GIVEN, points=2, models="r", report="r", sensitivity="measured", effort="fast"),
@@ -35,7 +36,7 @@ def earlier(tmp_path, monkeypatch):
     onnx.save(NET, "model.onnx")
     np.savez("data.npz", **samples(NET, 40))
     Path("r").mkdir()
-    for name in ("a", "b", "a.npz", "a.png", "r/01.onnx", "r/report.json"):
+    for name in ("a", "b", "a.npz", "a.png", "a.tflite", "r/01.onnx", "r/report.json"):
         Path(name).write_text("earlier")
 
 
@@ -45,7 +46,7 @@ def contents():
 
 @pytest.mark.parametrize(
     ("command", "last"),
-    [("quantize", "a"), ("prune", "a"), ("finetune", "a"), ("synthesize", "a.npz")]
+    [("quantize", "a"), ("prune", "a"), ("finetune", "a"), ("synthesize", "a.npz"), ("tflite", "a.tflite")]
     + [(command, "index.html") for command in ("quantize", "sweep", "compare")],
 )
 def test_one_output_that_cannot_take_its_place_keeps_the_others_from_theirs(command, last, monkeypatch):
