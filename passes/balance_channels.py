@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompiler.fitting.constant_inputs import unvaried
+from qcompiler.fitting.gathering import Gathering, may_stop_early
 from qcompiler.ir import ops, serialize
 from qcompiler.ir.channels import ChannelGroup, insert_transform, trace
 from qcompiler.ir.layers import Layer, layers, slot_seen
@@ -16,10 +18,12 @@ from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, producer
 from qcompiler.ir.quantizer import Format
 from qcompiler.job.context import Context, Pass
+from qcompiler.passes.calibrate import Calibrate
 from qcompiler.passes.merge_weights import MergeWeights
 from qcompiler.passes.place import Place
 from qcompiler.passes.tie_weights import ties
-from qcompiler.quantizers.balancing import Extent, Maker, Reader, best_balance
+from qcompiler.quantizers.balancing import Balance, Extent, Maker, Reader, best_balance
+from qcompiler.runtime.observe import Collector
 from qcompiler.runtime.statistics import Channels, Patches
 
 _FEEDBACK = 0.3
@@ -49,14 +53,22 @@ class BalanceChannels(Pass):
         formats = {layer.name: _formats(placed, layer) for layer in layers(placed)}
         idle = set(unvaried(program, context))
         groups = [group for group in _groups(program, placed, formats, context) if idle.isdisjoint(group.tensors)]
-        data = context.data.sample(self._samples(groups, context))
+        shared = self._shared_run(placed, groups, context)
+        data = context.data.sample(self._samples(groups, context)) if shared is None else shared.first
         channels = {(name, axis): Channels(axis) for group in groups for name, axis in _watched(group, placed).items()}
         patches = {
             layer.name: (layer.input.name, Patches(layer, self._patches(layer), len(data)))
             for group in groups
             for layer in (*group.sinks, *_per_tensor_sources(group, formats))
         }
-        context.observe(program, [*((name, each) for (name, _), each in channels.items()), *patches.values()], data)
+        wanted: list[tuple[str, Collector]] = [
+            *((name, each) for (name, _), each in channels.items()),
+            *patches.values(),
+        ]
+        if shared is None:
+            context.observe(program, wanted, data)
+        else:
+            shared.read(placed, context, wanted, {name: each for (name, _), each in channels.items()})
         rows = {name: each.rows for name, (_, each) in patches.items() if each.parts}
         patches.clear()
         tied = {slot.tensor for tie in ties(placed, context) for slot, _ in tie}
@@ -65,13 +77,29 @@ class BalanceChannels(Pass):
             known = all(sink.name in rows and np.isfinite(rows[sink.name]).all() for sink in group.sinks)
             if known and all(each.usable and len(each.low) == group.sinks[0].in_channels for each in seen.values()):
                 extents = {name: Extent(c.low, c.high, c.growth, len(context.data)) for name, c in seen.items()}
-                self._balance(program, context, group, extents, rows, formats, _splits_weight(group, tied))
+                before = [sink.input.name for sink in group.sinks]
+                best = self._balance(program, context, group, extents, rows, formats, _splits_weight(group, tied))
+                if best is not None and shared is not None:
+                    inputs = zip(before, (sink.input.name for sink in group.sinks), strict=True)
+                    names = {name: name for name in group.tensors if group.closed} | dict(inputs)
+                    shared.move(names, group.sinks, best.gain, best.centre)
         MergeWeights().run(program, context)  # layers that shared a weight have equal copies now
         program.tidy()
 
+    def _shared_run(self, placed: Program, groups: list[ChannelGroup], context: Context) -> Gathering | None:
+        """Where time counts, calibration's statistics come from this run, unless the graph may change in between."""
+        later = itertools.dropwhile(lambda step: step is not self, context.pipeline)
+        between = list(itertools.takewhile(lambda step: step.runs_as != "fit", later))[1:]
+        calibrate = next((step for step in context.pipeline if isinstance(step, Calibrate)), None)
+        if any(step.runs_as in ("rewrite", "foreign") for step in between) or any(placed.nodes(*ops.QUANTIZERS)):
+            return None
+        if calibrate is None or not between or not may_stop_early(placed, context):
+            return None
+        return calibrate.gathering(placed, context, more=2 if _are_mostly_open(groups) else 1)
+
     def _samples(self, groups: list[ChannelGroup], context: Context) -> int:
         """Few will do, unless a gain could push rare values into a Clip, or outliers may be worth a Mul."""
-        rare = any(group.clips for group in groups) or sum(not group.closed for group in groups) > len(groups) / 4
+        rare = any(group.clips for group in groups) or _are_mostly_open(groups)
         return max(1, self.samples // (1 if rare else 4) // (2 if context.config.effort == "fast" else 1))
 
     def _patches(self, layer: Layer) -> int:
@@ -89,7 +117,7 @@ class BalanceChannels(Pass):
         rows: dict[str, Array],
         formats: Formats,
         splits: bool,
-    ) -> None:
+    ) -> Balance | None:
         feedback = 1.0 if context.config.effort == "fast" else _FEEDBACK
         readers = [
             Reader(_grouped(sink, rows), sink.matrix, extents[sink.input.name], *formats[sink.name], feedback)
@@ -107,7 +135,7 @@ class BalanceChannels(Pass):
         for_mul = self.least_gain_for_mul_on_image_db if group.sinks[0].kernel else self.least_gain_for_mul_db
         if gain_db < max(self.least_gain_db if group.closed else for_mul, self.least_gain_for_copy_db * splits):
             context.log.declined(name, f"balancing would gain only {gain_db:.1f} dB")
-            return
+            return None
         if group.closed:
             group.transform(best.gain, best.centre)
             program.approximate |= bool(group.clips)  # a value larger than any seen now meets its bound sooner
@@ -118,9 +146,14 @@ class BalanceChannels(Pass):
             rows[sink.name] = rows[sink.name] * sink.per_tap(best.gain).ravel()
         way = "" if group.closed else ", through a Mul"
         context.log.changed(name, f"balanced at {best.description}{way}: {gain_db:.1f} dB better in the next layer")
+        return best
 
 
 Formats = dict[str, tuple[Format | None, Format | None]]  # by layer: of its input and its weight
+
+
+def _are_mostly_open(groups: list[ChannelGroup]) -> bool:
+    return sum(not group.closed for group in groups) > len(groups) / 4
 
 
 def _formats(placed: Program, layer: Layer) -> tuple[Format | None, Format | None]:

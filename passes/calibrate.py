@@ -5,20 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qcompiler.fitting.choices import leave_in_float
-from qcompiler.fitting.constant_inputs import spare_constant_inputs, unvaried
+from qcompiler.fitting.constant_inputs import spare_constant_inputs
 from qcompiler.fitting.fitter import Fitter
-from qcompiler.fitting.layers import weighted_layers
-from qcompiler.fitting.live_values import live_values
-from qcompiler.ir import serialize
+from qcompiler.fitting.gathering import Gathering, may_stop_early
 from qcompiler.ir.masks import masked
-from qcompiler.ir.program import Program, is_float
+from qcompiler.ir.program import Program
 from qcompiler.job.context import Context, Pass
 from qcompiler.log import listing
 from qcompiler.quantizers.activations import unseen_noise
-from qcompiler.quantizers.histogram import Histogram
-from qcompiler.runtime.observe import Collector
-from qcompiler.runtime.statistics import Moments
-from qcompiler.runtime.taps import reachable
 
 _MOST_UNSEEN = 10**-2.2  # noise over signal
 
@@ -31,27 +25,20 @@ class Calibrate(Pass):
     needed_as = "foundation"
 
     block: int = 1152  # the widest covariance that is kept whole
+    samples: int = 64  # that a plain compile of a large model reads first; it reads on unless they have settled
+
+    def gathering(self, program: Program, context: Context, more: int = 1) -> Gathering:
+        """The compile's one. A pass that runs the model before this one may begin it, on `more` times the samples."""
+        if self.name not in context.cache:
+            count = more * self.samples // (2 if context.config.effort == "fast" else 1)
+            short = may_stop_early(program, context)  # whose fewer rows bear out narrower covariances
+            whole = Gathering(context.data, None, self.block)
+            context.cache[self.name] = Gathering.of(context.data, count, 2 * self.block // 3) if short else whole
+        found: Gathering = context.cache[self.name]
+        return found
 
     def run(self, program: Program, context: Context) -> None:
-        wanted: list[tuple[str, Collector]] = []
-        watched = serialize.copy(program)
-        tensors = watched.tensors()
-        for slot in program.plan.of("activation"):
-            if not (slot.dynamic or slot.fixed) and slot.tensor not in context.histograms:
-                live = live_values(watched, tensors[slot.tensor], slot)
-                wanted.append((live.name, context.histograms.setdefault(slot.tensor, Histogram(len(context.data)))))
-        for name in (t.name for t in program.graph.inputs if is_float(t) and t.name not in context.histograms):
-            wanted.append((name, context.histograms.setdefault(name, Histogram(len(context.data)))))  # for its tails
-        observable, is_huge, idle = reachable(program), context.source.is_huge, unvaried(program, context)
-        for layer, _ in weighted_layers(program):
-            key = layer.name, layer.input.name
-            if key not in context.moments and id(layer.node.owner) in observable and layer.input.name not in idle:
-                block = 0 if context.config.effort == "fast" else self.block
-                if is_huge:  # covariances then take a fifth of the weights' memory at most
-                    block = min(block, max(1, layer.channels // layer.groups // 5))
-                context.moments[key] = Moments(layer, len(context.data), block)
-                wanted.append((layer.input.name, context.moments[key]))
-        context.observe(watched, wanted)
+        self.gathering(program, context).finish(program, context)
         _doubt_heavy_tails(program, context)
         if spare_constant_inputs(program, context) or _spare_rangeless(program, context):
             Fitter(context, self).catch_up(program)

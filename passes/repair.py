@@ -14,13 +14,14 @@ from qcompiler.ir.plan import Choice
 from qcompiler.ir.program import Program
 from qcompiler.job.context import Context, Pass
 from qcompiler.measure.diagnosis import Diagnosis, Finding, Unit, units
-from qcompiler.measure.floors import blame, shortfall, standing
+from qcompiler.measure.floors import blame, shortfall, sqnr_reach, standing
 from qcompiler.measure.quality import Quality, Reference
+from qcompiler.qdq.emit import emit
 from qcompiler.search.remedies import REMEDIES, Remedy
 from qcompiler.search.triage import cheapest, share_to_remove
 
 _ROUNDS, _FLOOR_ROUNDS = 3, 24
-_SCREENED = 3
+_SCREENED, _FAIR_DB = 3, 20.0
 _UNSEEN = 2.0  # so many times more error on some samples than on others comes from values that only those have
 _FAST_DB = 9.0  # by which --effort fast is content with less
 _HEALED = 0.5  # a remedy works if it leaves less than this of a quantizer's error
@@ -47,13 +48,19 @@ class Repair(Pass):
             self._mend(program, context)
 
     def _mend(self, program: Program, context: Context) -> None:
+        """The first look is verification's own, which then need not run again. It chooses no repair."""
+        final = context.final_reference
+        first = final.judge(final.outputs_once(emit(program, context.target), context.mode))
+        lenience = _FAST_DB * (context.config.effort == "fast")
+        doubt = 0 if context.original.is_small else min(sqnr_reach(first), self.good_db - self.poor_db)
+        if first.level_db + lenience + doubt >= self.good_db:
+            return
         check = _probe(context, context.data, least=8)
         quality, clinic = check.compare(context.session(program)), None
-        lenience = _FAST_DB * (context.config.effort == "fast")
         for _ in range(_ROUNDS):
             if (level := quality.level_db + lenience) >= self.good_db:
                 return
-            if level >= self.poor_db and not self._has_obvious_culprit(program, context, check, quality):
+            if level >= _FAIR_DB and not self._has_obvious_culprit(program, context, check, quality):
                 return
             clinic = clinic or _Clinic(Fitter(context, self), self.dominant, context.data)
             found = clinic.examine(program)

@@ -50,7 +50,7 @@ def test_distilbert_from_its_torch_module(reference):
     result = qc.quantize(module, data)
     with torch.no_grad():
         want = module(**{key: torch.from_numpy(array) for key, array in test.items()}).logits.numpy()
-    assert sqnr(want, run(result.model, test, True)[0]) > 22
+    assert sqnr(want, run(result.model, test, True)[0]) > 26
     assert sum(layer.integer_kernel for layer in result.report.layers) == 38
     assert result.model.ByteSize() <= 75e6
 

@@ -74,6 +74,14 @@ class Dataset:
         order = np.random.default_rng(seed).permutation(total)
         return self._subset(np.sort(order[held:])), self._subset(np.sort(order[:held]))
 
+    def extremes_first(self, n: int) -> tuple[Dataset, Dataset]:
+        """About `n` samples, evenly spread, with those that hold the inputs' extremes; and the rest."""
+        runs = (batch.feeds.values() for batch in self.batches(1))
+        ends = [[(-x.min(initial=0), x.max(initial=0)) for x in run if x.dtype.kind == "f"] for run in runs]
+        even = spread(len(self._groups), max(1, n // self._samples.fixed_batch))
+        first = np.union1d(even, np.argmax(np.reshape(ends, (len(ends), -1)), 0)) if ends[0] else even
+        return self._subset(first), self._subset(np.setdiff1d(np.arange(len(self._groups)), first))
+
     def shuffled(self, seed: int) -> Dataset:
         return self._subset(np.random.default_rng(seed).permutation(len(self._groups)))
 

@@ -141,10 +141,12 @@ class Job:
             self.progress(self.log.stage, done := done + samples, len(data))
 
         def gather() -> None:
+            size = self.batch_size
+            self.original.make_room()
             if self.crew.ranks.size == 1 or not all(isinstance(collector, Mergeable) for _, collector in wanted):
-                observe(program, data, wanted, self.batch_size, advance, device=self.config.device)
+                observe(program, data, wanted, size, advance, device=self.config.device)
             else:
-                self.crew.merged(self, _observe_share, _merge_collectors, program, data, wanted, self.batch_size)
+                self.crew.merged(self, _observe_share, _merge_collectors, program, data, wanted, size)
 
         if wanted and self.store is not None:
             self.store.observed(serialize.write(program), data, wanted, gather)

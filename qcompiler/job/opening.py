@@ -27,7 +27,7 @@ from qcompiler.job.split import MOST_SAMPLES, Share, Split
 from qcompiler.log import Log
 from qcompiler.measure.original import Original
 from qcompiler.qdq import metadata
-from qcompiler.runtime.session import LoadError, Session, has_cuda, newest_opset
+from qcompiler.runtime.session import SURE_OPSET, LoadError, Session, has_cuda, newest_opset
 from qcompiler.runtime.static_shapes import with_static_shapes
 from qcompiler.runtime.validation import complaint
 from qcompiler.targets.loading import descriptor_files
@@ -59,7 +59,7 @@ def open_job(
     source = None if data is None else open_data(data, config.preprocess)
     loaded, parts = frontends.load(model, source)
     files.reads(*parts, *(source.paths if source else ()))
-    if loaded.opset > newest_opset():
+    if loaded.opset > SURE_OPSET and loaded.opset > newest_opset():
         log.note(f"Opset {loaded.opset} is too new for ONNX Runtime, so the model now has {newest_opset()}.")
         loaded = downgrade(loaded, newest_opset())
     split = None
@@ -144,4 +144,6 @@ def with_vouching(job: Job) -> Job:
     if len(split.fitting) + len(split.judging or ()) < (FEW_SAMPLES if is_needed else _ENOUGH):
         return job
     share = Share(1 / 4 if split.judging is None else 1 / 3, most).of(len(split.fitting))
-    return replace(job, split=split.with_vouching(share, config.seed))
+    job = replace(job, split=split.with_vouching(share, config.seed))
+    job.final_reference  # noqa: B018 - runs the float model, while its session is at hand
+    return job

@@ -29,6 +29,7 @@ def remark(model: Model, program: Program, verified: Verified, layers: list[Laye
         log.warn(text, "sums_clip")
     if broken:
         log.warn(f"The result breaks rules of target '{name}', which may refuse it or run it wrongly.", "broken_rules")
+        log.doubts.append(f"The figures may not hold on '{name}', whose rules it breaks.")
 
 
 def layer_report(program: Program, node: Node, integer: set[str] | None, exact: dict[str, str]) -> LayerReport:

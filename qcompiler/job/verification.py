@@ -84,7 +84,8 @@ def verify(
         job.log.warn(f"ONNX's checker refuses the float model, and the result too: {fault}")
     reference = reference or job.final_reference
     try:
-        outputs = reference.outputs_of(session)
+        outputs = reference.outputs_once(model, mode, session)
+        session.run(next(reference.data.batches(1)).feeds)  # these very bytes, if a pass has measured their like
     except ModelError as error:
         raise VerificationError(f"the result does not run where the float model does: {error}") from error
     nodes = (node for graph in graphs(job.source.proto.graph) for node in graph.node)
@@ -98,5 +99,6 @@ def verify(
         job.log.note("Latency was not measured: that would take one more copy of the weights in memory.")
     elif timed:
         sessions = [session if mode == "default" else Session(model), job.original.as_users_run_it()]
+        job.original.make_room()
         return Verified(job, quality, *latencies_ms(sessions, next(reference.data.batches(1)).feeds, _TIMED_SECONDS))
     return Verified(job, quality)

@@ -20,7 +20,7 @@ def shortfall(quality: Quality, config: Config, margin: float = 0) -> float:
     if config.min_sqnr is not None:
         if quality.worst_db is None:
             raise ConfigError("--min-sqnr needs a float output, and the model has none. Use --max-drop.")
-        gaps.append(config.min_sqnr - quality.worst_db + margin * min(_sqnr_reach(quality) / 2, _MOST_MARGIN_DB))
+        gaps.append(config.min_sqnr - quality.worst_db + margin * min(sqnr_reach(quality) / 2, _MOST_MARGIN_DB))
     if config.max_drop is not None:
         if quality.label_fault:
             raise DataError(f"--max-drop needs labels that are right. {quality.label_fault}")
@@ -44,7 +44,7 @@ def standing(quality: Quality, config: Config) -> str:
 
 def holding(quality: Quality, config: Config) -> str:
     """Of a floor that holds: by how much, and what the samples leave open."""
-    worst, drop, open_ = (quality.worst_db or 0) - _sqnr_reach(quality), (quality.drop or 0) + quality.drop_reach, []
+    worst, drop, open_ = (quality.worst_db or 0) - sqnr_reach(quality), (quality.drop or 0) + quality.drop_reach, []
     if config.min_sqnr is not None and worst < config.min_sqnr:
         open_.append(f"{worst:.1f} dB")
     if config.max_drop is not None and quality.drop_reach and drop > config.max_drop:
@@ -53,7 +53,7 @@ def holding(quality: Quality, config: Config) -> str:
     return f"The quality floor holds, with {standing(quality, config)}.{caveat}"
 
 
-def _sqnr_reach(quality: Quality) -> float:
+def sqnr_reach(quality: Quality) -> float:
     worst = (each for each in quality.outputs if each.worst_channels_db == quality.worst_db)
     return max(((each.sqnr_interval[1] - each.sqnr_interval[0]) / 2 for each in worst if each.sqnr_interval), default=0)
 

@@ -33,7 +33,7 @@ class Original:
         Quantizers that the model came with run as written: an integer kernel's sums may clip.
         """
         session = self._session or Session(self.model, "exact" if self._has_quantizers else "default")
-        if self.model.nbytes < _KEPT_BYTES and not is_random(self.model):
+        if not (self.model.is_huge or is_random(self.model)):
             self._session = session
         return session
 
@@ -43,6 +43,11 @@ class Original:
     @property
     def _has_quantizers(self) -> bool:
         return any(n.op_type == "DequantizeLinear" for graph in graphs(self.model.proto.graph) for n in graph.node)
+
+    def make_room(self) -> None:
+        """For another session of the float model."""
+        if self.model.nbytes > _KEPT_BYTES:
+            self._session = None
 
     def batch_size(self, data: Dataset) -> int:
         """One for a model that declares a free batch but has a batch of one written into it."""

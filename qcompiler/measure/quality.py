@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -11,11 +12,12 @@ import numpy as np
 
 from qcompiler.data import Dataset
 from qcompiler.errors import ConfigError, VerificationError
-from qcompiler.ir.model import Array
+from qcompiler.ir.model import Array, Model
 from qcompiler.measure.errors import BEST_DB, as_array, decibels
 from qcompiler.measure.labels import Answers
 from qcompiler.measure.readings import Reading, reading_of
 from qcompiler.measure.tally import OutputQuality, Tally
+from qcompiler.runtime.session import Mode, Session
 
 _MOST_BYTES = 256 << 20  # of float outputs that are kept
 
@@ -82,6 +84,7 @@ class Reference:
         self.data, self.batch_size, self.metric, self.names = data, batch_size, metric, session.outputs
         self.wanted: list[list[Array]] = []
         self._batches: list[tuple[int, Array | None]] = []  # the size and the labels of each
+        self._last: tuple[object, list[list[Array]]] | None = None
         kept = 0
         for batch in data.batches(batch_size):
             self.wanted.append([as_array(output) for output in session.run(batch.feeds)])
@@ -102,6 +105,15 @@ class Reference:
             raise VerificationError(f"the result has outputs {session.outputs}, and the float model {self.names}.")
         batches = zip(self.wanted, self.data.batches(self.batch_size), strict=False)
         return [[as_array(output) for output in session.run(batch.feeds)] for _, batch in batches]
+
+    def outputs_once(self, model: Model, mode: Mode, session: Session | None = None) -> list[list[Array]]:
+        """Of a result. If the last one had the same nodes and constants, in whatever order, it is not run again."""
+        graph = model.proto.graph
+        parts = frozenset(hash(each.SerializeToString()) for each in (*graph.node, *graph.initializer))
+        key = mode, parts, {name: zlib.crc32(np.ascontiguousarray(x).data) for name, x in model.weights.items()}
+        if self._last is None or self._last[0] != key:
+            self._last = key, self.outputs_of(session or Session(model, mode))
+        return self._last[1]
 
     def judge(self, got: list[list[Array]]) -> Quality:
         for name, want, have in zip(self.names, self.wanted[0], got[0], strict=True):

@@ -15,6 +15,7 @@ from qcompiler.ir.model import Array
 _VALUES, _FEWEST_EACH, _MOST_EACH = 1 << 20, 1 << 12, 1 << 14  # that are counted in all, and of each sample
 _WAITING = 1 << 15
 _FEW = 1024
+_PEAKS = 4
 
 
 class Histogram:
@@ -31,16 +32,20 @@ class Histogram:
         self._weight = 1
         self.low, self.high = math.inf, -math.inf
         self.finite = True
+        self._peaks: Array = np.zeros(0, np.float32)  # the largest magnitudes of the few most extreme samples
         self.distinct: tuple[Array, Array] | None = np.zeros(0, np.float32), np.zeros(0)
 
     def update(self, x: Array, first: int = 0) -> None:
         """Count a batch, whose first axis counts samples from number `first`."""
-        low, high = float(x.min()), float(x.max())
+        rows = np.ascontiguousarray(x, np.float32).reshape(len(x) if x.ndim > 1 else 1, -1)
+        lows, highs = rows.min(1), rows.max(1)
+        low, high = float(lows.min()), float(highs.max())
         if not (math.isfinite(low) and math.isfinite(high)):
             self.finite, x = False, x[np.isfinite(x)]
             return self.update(x, first) if x.size else None
         self.low, self.high = min(self.low, low), max(self.high, high)
-        samples = np.ascontiguousarray(x, np.float32).reshape(len(x) if x.ndim > 1 else 1, -1).view(np.uint32)
+        self._add_peaks(np.maximum(-lows, highs))
+        samples = rows.view(np.uint32)
         stride = max(1, samples.shape[1] // self._each)
         while math.gcd(stride, samples.shape[1]) != 1:  # so that no channel or column is always skipped
             stride += 1
@@ -62,6 +67,34 @@ class Histogram:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.finite &= other.finite
         self._add_distinct(other.distinct)
+        self._add_peaks(other._peaks)
+
+    def like(self, values: Array, extremes: Array) -> Histogram:
+        """That of the same tensor after a change, from some of its new `values` and the `extremes` that those miss."""
+        new, weight = Histogram(), max(1, round(self.counts.sum() / len(values)))
+        for part, count in ((values, weight), (extremes, round(math.sqrt(weight)))):  # a peak has neighbours
+            new._waiting, new._weight = [part.astype(np.float32).ravel().view(np.uint32) >> 16], count
+            new._count()
+        new.low, new.high, new._peaks, new.distinct = float(extremes.min()), float(extremes.max()), self._peaks, None
+        return new
+
+    def extrapolate(self) -> None:
+        """Count once, at each end, the value that the samples not read would likely have reached.
+
+        That moves the range of a small tensor, such as pooled features, where one clipped value is a large error.
+        """
+        if self.finite and not self.discrete and 1 < self.growth < math.inf:
+            self.low, self.high = min(self.low, self.low * self.growth), max(self.high, self.high * self.growth)
+            self._count()
+            self._waiting, self._weight = [np.array([self.low, self.high], np.float32).view(np.uint32) >> 16], 1
+
+    def _add_peaks(self, peaks: Array) -> None:
+        self._peaks = np.sort(np.concatenate([self._peaks, peaks]))[-_PEAKS:]
+
+    @property
+    def growth(self) -> float:
+        """By what factor the range grew over its few most extreme samples, and so may over a few times as many."""
+        return float(self._peaks[-1] / self._peaks[0]) if len(self._peaks) and self._peaks[0] else math.inf
 
     def _add_distinct(self, more: tuple[Array, Array] | None) -> None:
         if self.distinct is None or more is None:

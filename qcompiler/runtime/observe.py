@@ -17,7 +17,7 @@ from qcompiler.runtime.session import Session
 from qcompiler.runtime.taps import tapped
 from qcompiler.threads import in_threads, one_ahead
 
-_BATCH_BYTES = 48 << 20  # of the tensors that one run hands back
+_BATCH_BYTES = 32 << 20  # of the tensors that one run hands back
 
 
 class Collector(Protocol):

@@ -26,7 +26,7 @@ from qcompiler.threads import cores
 # default: as users run it. wide: the same, but with sums that never clip. exact: Q and DQ nodes run as written.
 Mode = Literal["default", "wide", "exact", "unoptimized"]
 
-_SURE_OPSET = 21
+SURE_OPSET = 21
 _LARGE_BYTES = 4 << 20
 _RUN = ort.RunOptions()
 interrupts.stoppers.append(lambda: setattr(_RUN, "terminate", True))
@@ -179,7 +179,7 @@ def _seeded(model: Model) -> Model:
 def newest_opset() -> int:
     """The last at which the runtime has kernels for Q and DQ. onnx's own default is often later."""
     opset = onnx.defs.onnx_opset_version()
-    while opset > _SURE_OPSET:
+    while opset > SURE_OPSET:
         text = f"""<ir_version: 10, opset_import: ["": {opset}]> probe (float x) => (float y) {{
             q = QuantizeLinear(x, x)  c = Cast<to=3>(q)  y = DequantizeLinear(c, x) }}"""
         with contextlib.suppress(LoadError):

@@ -10,7 +10,7 @@ import numpy as np
 
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
-from qcompiler.ir.patches import Window
+from qcompiler.ir.patches import Window, spread
 
 
 class Channels:
@@ -51,6 +51,12 @@ class Channels:
         return np.asarray(self._ranked()[-1, 1])
 
     @property
+    def extremes(self) -> Array:
+        """The lowest and highest value of the most extreme samples, as rows of channels."""
+        ranked = self._ranked()
+        return np.concatenate([-ranked[:, 0], ranked[:, 1]])
+
+    @property
     def mean(self) -> Array:
         return np.asarray(self.total / self.count, np.float32)
 
@@ -67,6 +73,30 @@ class Channels:
     @property
     def usable(self) -> bool:
         return bool(self.count and np.isfinite(self._ranked()).all())
+
+
+class ChannelValues:
+    """Some values of a tensor, each with its channel, so that its histogram can follow a gain for each channel."""
+
+    _VALUES = 1 << 17
+
+    def __init__(self, axis: int, samples: int) -> None:
+        self.axis, self.each = axis, math.ceil(self._VALUES / samples)
+        self.parts: list[tuple[Array, Array]] = []
+
+    def update(self, x: Array, first: int = 0) -> None:
+        rows = x.reshape(len(x) if x.ndim > 1 else 1, -1)
+        if sum(len(values) for values, _ in self.parts) < 2 * self._VALUES:
+            chosen = spread(rows.shape[1], self.each, first, len(rows)) + np.arange(0, x.size, rows.shape[1])[:, None]
+            channels = chosen.ravel() // math.prod(x.shape[x.ndim + self.axis + 1 :]) % x.shape[self.axis]
+            self.parts.append((rows.take(chosen.ravel()), channels.astype(np.min_scalar_type(x.shape[self.axis]))))
+
+    def merge(self, other: ChannelValues) -> None:
+        self.parts += other.parts
+
+    def moved(self, gain: Array, centre: Array) -> Array:
+        values, channels = map(np.concatenate, zip(*self.parts, strict=True))
+        return np.asarray((values - centre[channels]) * gain[channels], np.float32)
 
 
 class Patches:
@@ -166,6 +196,19 @@ class Moments:
             left, right = pairs[0][:, block], pairs[1][:, :, block]
             strips = zip(itertools.count(0, self._STRIP), other._products[index])
             self._add(index, (strip + left[:, at : at + self._STRIP] @ right[:, :, at:] for at, strip in strips))
+
+    def move(self, gain: Array, centre: Array | float) -> None:
+        """Become the moments of gain × (patch − centre)."""
+        if not self.usable or self._origin is None:
+            return
+        gain = gain.reshape(self._shape).astype(np.float32)
+        self._origin = (self._origin - np.broadcast_to(centre, gain.size).reshape(self._shape)).astype(
+            np.float32
+        ) * gain
+        self._sum, self._squares = self._sum * gain, self._squares * gain**2
+        for block, strips in zip(self.blocks, self._products, strict=True):
+            for at, strip in zip(itertools.count(0, self._STRIP), strips):
+                strip *= gain[:, block][:, at : at + self._STRIP, None] * gain[:, block][:, None, at:]
 
     @property
     def usable(self) -> bool:

@@ -20,11 +20,11 @@ from qcompiler.files import atomic_write
 from qcompiler.ir.model import Array, Model
 from qcompiler.quantizers.histogram import Histogram
 from qcompiler.runtime.observe import Collector
-from qcompiler.runtime.statistics import Channels, Moments, Patches
+from qcompiler.runtime.statistics import Channels, ChannelValues, Moments, Patches
 from qcompiler.version import __version__
 
 _SEAL_BYTES = 64
-_KEPT_COLLECTORS = (Histogram, Channels, Moments, Patches)  # all their state is in plain attributes
+_KEPT_COLLECTORS = (Histogram, Channels, ChannelValues, Moments, Patches)  # all their state is in plain attributes
 
 
 class Store:
