@@ -12,6 +12,7 @@ _MODULES = {
     "tensorboard": ("tensorboard",),
     "litert": ("ai_edge_litert",),
     "micro": ("ai_edge_litert", "tflite_micro"),
+    "imx500": ("torch", "mct_quantizers"),
     "openvino": ("openvino",),
     "qnn": ("onnxruntime_qnn",),
 }

@@ -13,7 +13,7 @@ from qcompiler.documents import word
 from qcompiler.errors import ConfigError, OutputError, suggestion
 from qcompiler.files import PathLike
 from qcompiler.ir.model import Model
-from qcompiler.job.exporting import to_litert
+from qcompiler.job.exporting import to_imx500, to_litert
 from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job
 from qcompiler.job.reporting import together
@@ -26,7 +26,7 @@ class _Format:
     export: Callable[[Model, Dataset | None, Io | None], tuple[bytes, Export]]  # which checks what it made
 
 
-_FORMATS = {"litert": _Format(".tflite", to_litert)}
+_FORMATS = {"litert": _Format(".tflite", to_litert), "imx500": _Format(".onnx", to_imx500)}
 
 
 def export(
@@ -40,6 +40,8 @@ def export(
     progress: Progress | None = None,
 ) -> Export:
     """Write a QDQ model from any tool, or a float one, in a runtime's own format, with the same integers and scales.
+
+    `format` is "litert", or "imx500" for the ONNX file that Sony's converter takes.
 
     What is written is first run against `model`: on `data`, or without it on made-up input. `data` also gives the
     sizes of free dimensions. `io` is "float", "int8" or "uint8": the type of a .tflite file's inputs and outputs. It is

@@ -15,7 +15,7 @@ from qcompiler.cli.terminal import call, say
 def export(
     model: Annotated[Path, Argument(metavar="MODEL", help="A QDQ file from any tool, or a float model.")],
     output: opt.Output,
-    format: Annotated[str, Option(metavar="litert", help="What to write.")] = "litert",
+    format: Annotated[str, Option(metavar="litert|imx500", help="What to write.")] = "litert",
     io: opt.Io = None,
     data: opt.MaybeData = None,
     preprocess: opt.Preprocess = None,

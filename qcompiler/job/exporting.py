@@ -1,4 +1,4 @@
-"""Writing a model as a .tflite file, and holding that file to the model."""
+"""Writing a model in another runtime's format, and holding that file to the model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from qcompiler import extras, targets
 from qcompiler.config import Io
 from qcompiler.data import Dataset, InputSpec, open_data
 from qcompiler.data.spec import fixed, is_float, shape_text
-from qcompiler.errors import DataError, VerificationError
+from qcompiler.errors import ConfigError, DataError, VerificationError
 from qcompiler.exporters.litert.source import unrounded
 from qcompiler.exporters.litert.writing import write
 from qcompiler.frontends import input_specs
@@ -21,6 +21,7 @@ from qcompiler.log import Log
 from qcompiler.measure.quality import Quality, Reference
 from qcompiler.measure.tally import OutputQuality
 from qcompiler.qdq import metadata
+from qcompiler.qdq.checking import violations
 from qcompiler.report.deployment import Export
 from qcompiler.runtime.adapters.base import Adapter
 from qcompiler.runtime.adapters.flatbuffer import Flatbuffer
@@ -85,22 +86,13 @@ def to_litert(model: Model, data: Dataset | None, io: Io | None, target: Target 
     log, specs, target = Log(), input_specs(model), target or _target_of(model)
     feeds = _noise(specs, {}, 0) if data is None else first_sample(data)
     file = flatbuffer(model, feeds, io, target)
-    if free := [spec.name for spec in specs if spec.shape is None or None in map(fixed, spec.shape)]:
-        sizes = ", ".join(f"'{name}' to {feeds[name].shape}" for name in free)
-        log.note(f"The file has no free dimensions: it fixes {sizes}.")
+    _tell_of_fixed_sizes(specs, feeds, log)
     for warning in file.warnings:
         log.warn(warning)
-    samples = data or open_data([_noise(specs, file.ranges, seed) for seed in range(_MADE_UP_SAMPLES)]).bind(specs)
+    samples = data or _made_up(specs, file.ranges)
     runtime = interpreter(file, target, log)
     samples = samples.sample(min(_CHECKED_SAMPLES, runtime.most_samples or _CHECKED_SAMPLES))
-    reference = Reference(Session(model, "exact"), samples, 1)
-    quality = reference.compare(runtime)
-    # How far rounding moves the outputs is only worth finding if they have moved.
-    if quality.level_db < _SAME_DB and (wrong := astray(quality, reference.compare(Session(unrounded(model))))):
-        raise VerificationError(
-            f"on {runtime.name}, the .tflite file differs from the ONNX model by more than rounding explains: "
-            f"'{wrong[0].name}' has {', '.join(wrong[0].figures)}."
-        )
+    quality = _held_to(model, runtime, samples, f"on {runtime.name}, the .tflite file")
     feeds = first_sample(samples)
     return file.content, Export(
         **facts(runtime, quality, feeds, file),
@@ -109,6 +101,54 @@ def to_litert(model: Model, data: Dataset | None, io: Io | None, target: Target 
         notes=tuple(log.notes),
         warnings=tuple(log.warnings),
     )
+
+
+def to_imx500(model: Model, data: Dataset | None, io: Io | None) -> tuple[bytes, Export]:
+    """As `to_litert`. Sony's tools are not run: the file is, with their quantizer ops spelled out."""
+    if io not in (None, "float"):
+        raise ConfigError(f"--io {io} is for .tflite files: Sony's converter takes float inputs and outputs. Drop it.")
+    extras.require("imx500", "exporting for Sony's converter")
+    from qcompiler.exporters import imx500
+
+    log, specs = Log(), input_specs(model)
+    feeds = _noise(specs, {}, 0) if data is None else first_sample(data)
+    content, ranges = imx500.write(model, feeds)
+    _tell_of_fixed_sizes(specs, feeds, log)
+    if broken := violations(model, targets.load("imx500")):
+        log.warn(f"Sony's converter may refuse it. `qcompiler check --target imx500` finds, first: {broken[0]}")
+    samples = (data or _made_up(specs, ranges)).sample(_CHECKED_SAMPLES)
+    quality = _held_to(model, Session(imx500.in_standard_ops(content)), samples, "torch's export")
+    return content, Export(
+        runtime="the export, on ONNX Runtime,",
+        samples=quality.samples,
+        outputs=quality.outputs,
+        file_bytes=len(content),
+        made_up=data is None,
+        notes=(*log.notes, "It holds weights as floats on their grids, and Sony's converter packs them."),
+        warnings=tuple(log.warnings),
+    )
+
+
+def _held_to(model: Model, exported: Adapter | Session, samples: Dataset, what: str) -> Quality:
+    reference = Reference(Session(model, "exact"), samples, 1)
+    quality = reference.compare(exported)
+    # How far rounding moves the outputs is only worth finding if they have moved.
+    if quality.level_db < _SAME_DB and (wrong := astray(quality, reference.compare(Session(unrounded(model))))):
+        raise VerificationError(
+            f"{what} differs from the ONNX model by more than rounding explains: "
+            f"'{wrong[0].name}' has {', '.join(wrong[0].figures)}."
+        )
+    return quality
+
+
+def _tell_of_fixed_sizes(specs: list[InputSpec], feeds: Mapping[str, Array], log: Log) -> None:
+    if free := [spec.name for spec in specs if spec.shape is None or None in map(fixed, spec.shape)]:
+        sizes = ", ".join(f"'{name}' to {feeds[name].shape}" for name in free)
+        log.note(f"The file has no free dimensions: it fixes {sizes}.")
+
+
+def _made_up(specs: list[InputSpec], ranges: Mapping[str, tuple[float, float]]) -> Dataset:
+    return open_data([_noise(specs, ranges, seed) for seed in range(_MADE_UP_SAMPLES)]).bind(specs)
 
 
 def _target_of(model: Model) -> Target | None:
