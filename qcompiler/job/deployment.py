@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from qcompiler import extras
-from qcompiler.errors import ConfigError, DataError, ModelError, VerificationError
+from qcompiler.errors import ConfigError, DataError, ModelError, VerificationError, brief
 from qcompiler.exporters.litert.writing import refuse_unwritable, write
 from qcompiler.files import is_tflite
 from qcompiler.ir import serialize
@@ -76,10 +76,10 @@ def deploy(model: Model, verified: Verified) -> Deployed:
             return _held_to_float(model, _READ_ONNX[engine](model, job.config.chip), None, verified)
         file = flatbuffer(model, first_sample(job.final_reference.data), job.config.io, job.target)
         return _held_to_float(model, interpreter(file, job.target, job.log), file, verified)
-    except (ModelError, ConfigError) as error:
+    except Exception as error:  # whatever it is, the ONNX model has passed its own checks
         if is_asked:
             raise
-        _doubt(job, f"It could not be run on {kind.title}: {str(error).rstrip('.')}.")
+        _doubt(job, f"It could not be run on {kind.title}: {brief(error).rstrip('.')}.")
         return Deployed(verified)
 
 

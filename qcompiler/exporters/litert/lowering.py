@@ -28,6 +28,7 @@ _SPATIAL = (
 )  # fmt: skip
 _CONTROL = "Export the model with its branches and loops unrolled, or run `qcompiler convert`, which folds fixed ones."
 _OPERATOR_FORM = "Its quantized ops must be in QDQ form: quantize the float model with --target litert."
+_FUSED = "Run `qcompiler convert` on it first, which writes them as plain layers."
 _OTHER = "Export the model without them: cut it off before them, and do that step in your application."
 
 
@@ -48,7 +49,8 @@ def refuse_unknown(source: Source) -> None:
         return
     found = [f"{op} (node '{first}'{f' and {len(rest)} more' * bool(rest)})" for op, (first, *rest) in unknown.items()]
     is_integer = any("QLinear" in op or "Integer" in op or "Quantize" in op for op in unknown)
-    fix = _CONTROL if unknown.keys() & {"If", "Loop", "Scan"} else _OPERATOR_FORM if is_integer else _OTHER
+    fix = _OPERATOR_FORM if is_integer else _FUSED if all("Fused" in op for op in unknown) else _OTHER
+    fix = _CONTROL if unknown.keys() & {"If", "Loop", "Scan"} else fix
     raise ModelError(f"these ops cannot be written for LiteRT: {'; '.join(found)}. {fix}")
 
 

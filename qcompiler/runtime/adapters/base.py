@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from qcompiler.ir.model import Array
@@ -42,3 +45,15 @@ class Adapter(ABC):
     @abstractmethod
     def placement(self, feeds: Mapping[str, Array]) -> Placement:
         """`feeds` are one sample, for a runtime that only tells after a run."""
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Runtimes print their progress, whatever the log level, and that would spoil a command's output."""
+    with contextlib.ExitStack() as stack, Path(os.devnull).open("wb") as sink:
+        for descriptor in (1, 2):
+            with contextlib.suppress(OSError):  # it is closed
+                stack.callback(os.close, kept := os.dup(descriptor))
+                stack.callback(os.dup2, kept, descriptor)
+                os.dup2(sink.fileno(), descriptor)
+        yield

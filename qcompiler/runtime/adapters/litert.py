@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from qcompiler.errors import ModelError, brief
 from qcompiler.ir.model import Array
-from qcompiler.runtime.adapters.base import Adapter, Placement
+from qcompiler.runtime.adapters.base import Adapter, Placement, muted
 from qcompiler.runtime.adapters.flatbuffer import Flatbuffer
 
 
@@ -20,8 +20,9 @@ class LiteRt(Adapter):
         self.name, self.outputs = f"{self.title} {version('ai-edge-litert')}", [end.name for end in file.outputs]
         self._file = file
         try:
-            self._interpreter = Interpreter(model_content=file.content, num_threads=1)
-            self._interpreter.allocate_tensors()
+            with muted():
+                self._interpreter = Interpreter(model_content=file.content, num_threads=1)
+                self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
             raise ModelError(f"{self.title} cannot load the model: {brief(error)}") from error
         self._inputs = [details["index"] for details in self._interpreter.get_input_details()]

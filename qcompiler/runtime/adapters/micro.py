@@ -21,7 +21,7 @@ from qcompiler.ir.model import Array
 from qcompiler.runtime.adapters.base import Adapter, Placement
 from qcompiler.runtime.adapters.flatbuffer import Flatbuffer
 
-_MOST_PRODUCTS = 8e8  # the reference kernels take some seconds for them
+_MOST_PRODUCTS = 1e9  # the reference kernels take some seconds for them
 
 
 class Micro(Adapter):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ import onnxruntime as ort
 
 from qcompiler.errors import ConfigError, ModelError, brief
 from qcompiler.ir.model import Array, Model
-from qcompiler.runtime.adapters.base import Adapter, Placement
+from qcompiler.runtime.adapters.base import Adapter, Placement, muted
 
 DEFAULT_CHIP = "sm8650"
 # By part number: QNN's number for the chip, and the version of its HTP. A version stands for its first chip here.
@@ -59,7 +57,7 @@ class Htp(Adapter):
         # Unless told, the provider leaves the first Q and the last DQ to the CPU.
         settings |= {"backend_path": plugin.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
         try:
-            with _muted():
+            with muted():
                 options.add_provider_for_devices(_devices(plugin), settings)
                 self._session = ort.InferenceSession(model.to_proto().SerializeToString(), options, enable_fallback=0)
         except Exception as error:  # the runtime's errors have no common base
@@ -74,7 +72,7 @@ class Htp(Adapter):
 
     def _run_once(self, feeds: Mapping[str, Array]) -> list[Array]:
         try:
-            with _muted():
+            with muted():
                 outputs = list(self._session.run(None, feeds))
         except Exception as error:
             raise ModelError(f"the model fails on {self.name}: {brief(error)}") from error
@@ -97,18 +95,6 @@ def _devices(plugin: Any) -> list[Any]:
     if not any(device.ep_name == plugin.EP_NAME for device in ort.get_ep_devices()):
         ort.register_execution_provider_library(plugin.EP_NAME, plugin.get_library_path())
     return [device for device in ort.get_ep_devices() if device.ep_name == plugin.EP_NAME]
-
-
-@contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    """Qualcomm's library prints its progress, whatever the log level, and that would spoil a command's output."""
-    with contextlib.ExitStack() as stack, Path(os.devnull).open("wb") as sink:
-        for descriptor in (1, 2):
-            with contextlib.suppress(OSError):  # it is closed
-                stack.callback(os.close, kept := os.dup(descriptor))
-                stack.callback(os.dup2, kept, descriptor)
-                os.dup2(sink.fileno(), descriptor)
-        yield
 
 
 def _parts(feeds: Mapping[str, Array], shapes: dict[str, tuple[Any, ...]]) -> list[dict[str, Array]]:
