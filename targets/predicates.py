@@ -44,9 +44,12 @@ def _whole_input(node: Node) -> bool:
     return shape is not None and not padded and list(shape[2:]) == attrs.get("kernel_shape")
 
 
-def _normalized(node: Node) -> bool:
-    """A node whose result a LayerNorm reads, as in a transformer's residual stream."""
-    return any(kind(reader) in ("LayerNormalization", "RMSNormalization") for reader in node.outputs[0].outputs)
+def _normalized(node: Node, steps: int = 3) -> bool:
+    """A node whose result a LayerNorm reads, perhaps after its bias and a residual sum, as in a transformer."""
+    readers = node.outputs[0].outputs
+    if any(kind(reader) in ("LayerNormalization", "RMSNormalization") for reader in readers):
+        return True
+    return steps > 0 and any(kind(each) in ("Add", "Reshape") and _normalized(each, steps - 1) for each in readers)
 
 
 PREDICATES: dict[str, Callable[[Node], bool]] = {

@@ -226,6 +226,18 @@ def test_a_dynamic_input_takes_the_hybrid_kernel():
     assert sqnr(run(proto, feeds)[0], LiteRt(file).run(feeds)[0]) > 35
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_transformers_residual_stream_stays_in_float_behind_hybrid_kernels(bits):
+    text = """a = MatMul(x, up)  g = Gelu(a)  m = MatMul(g, down)  d = Add(m, bias)  s = Add(d, x)
+        y = LayerNormalization(s, gain)"""
+    source = case(text, (1, 5, 16), up=(16, 32), down=(32, 16), bias=16, gain=16)
+    proto, feeds = quantized(source, "litert", weight_bits=bits), sample(source)
+    assert {node.input[0] for node in proto.graph.node if node.op_type == "QuantizeLinear"} == {"x", "a", "g"}
+    file = written(proto, feeds)
+    assert [op for op in versioned_ops(file.content) if op[0] == "FULLY_CONNECTED"][1] == ("FULLY_CONNECTED", 12)
+    assert sqnr(run(proto, feeds)[0], LiteRt(file).run(feeds)[0]) > 40
+
+
 def between_grids(op, before, after, dtypes=(np.int8, np.int8), **more):
     text = f"""a = QuantizeLinear(x, s, z)  r = DequantizeLinear(a, s, z)  {op}
         b = QuantizeLinear(m, t, u)  y = DequantizeLinear(b, t, u)"""

@@ -74,15 +74,24 @@ class Integers:
         return self.graph.add(op.code, inputs, replace(op.outputs[0], dtype=grid.dtype, grid=grid), **op.options)
 
     def _in_float(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-        weights = inputs[1] if op.code == "FULLY_CONNECTED" and op.inputs[0] in self._dynamic else None
         options = op.options
-        if weights is not None and _is_weight(op, weights):  # the kernel finds a scale for each row
-            inputs = [self.on(inputs[0], None), _unpacked(weights), self.on(inputs[2], None)]
+        if self._is_hybrid(op, inputs):
+            inputs = [self.on(inputs[0], None), inputs[1], self.on(inputs[2], None)]
             options = {**options, "asymmetricQuantizeInputs": True}
         elif op.code not in ("ARG_MAX", "ARG_MIN") or inputs[0].dtype != np.int8:  # those need only the order
             inputs = [self.on(tensor, None) for tensor in inputs]
         self.graph.ops.append(Op(op.code, inputs, op.outputs, options))
         return op.outputs
+
+    def _is_hybrid(self, op: Op, inputs: list[Tensor]) -> bool:
+        """That kernel rounds each row to 8 bits by itself, multiplies integers, and gives floats.
+
+        It stands in for a dynamic quantizer. After a fixed one it rounds a second time, which is worth it for a
+        sequence's many rows.
+        """
+        if op.code != "FULLY_CONNECTED" or self.for_micro or not _is_weight(op, inputs[1]):
+            return False
+        return op.inputs[0] in self._dynamic or (inputs[0].dtype == np.int8 and math.prod(inputs[0].shape[:-1]) > 1)
 
     def _on_integers(self, op: Op, inputs: list[Tensor]) -> Tensor | None:
         if not op.outputs[0].is_real or not any(tensor.grid is not None for tensor in inputs):
