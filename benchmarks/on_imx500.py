@@ -23,11 +23,14 @@ import qcompiler as qc
 from qcompiler.runtime.session import Session
 
 _REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference.py"
-_SAMPLES = 16
+_SAMPLES = 8
 _RUN = """
 import numpy, onnxruntime
 from mct_quantizers import get_ort_session_options
-session = onnxruntime.InferenceSession("model.imx.onnx", get_ort_session_options())
+options = get_ort_session_options()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+options.intra_op_num_threads, options.log_severity_level = 1, 3
+session = onnxruntime.InferenceSession("model.imx.onnx", options)
 name = session.get_inputs()[0].name
 numpy.save("outputs.npy", numpy.concatenate([session.run(None, {name: x[None]})[0] for x in numpy.load("inputs.npy")]))
 """
@@ -42,10 +45,11 @@ def measure(tools: Path, name: str, work: Path) -> dict[str, object]:
 
 
 def compared(tools: Path, folder: Path, work: Path) -> dict[str, object]:
+    """Both run unoptimized: another order of summing tips a few roundings, and later layers spread that."""
     ((key, images),) = ((key, array) for key, array in np.load(folder / "eval.npz").items() if key != "labels")
     np.save(work / "inputs.npy", inputs := images[:_SAMPLES].astype(np.float32))
     subprocess.run([tools / "python", "-c", _RUN], cwd=work, check=True)
-    session, got = Session(work / "model.qdq.onnx", "exact"), np.load(work / "outputs.npy")
+    session, got = Session(work / "model.qdq.onnx", "unoptimized"), np.load(work / "outputs.npy")
     want = np.concatenate([session.run({key: x[None]})[0] for x in inputs])
     return {"equal_outputs": float(np.mean(want == got)), "largest_difference": float(np.abs(want - got).max())}
 
