@@ -72,7 +72,7 @@ class Curve:
 @dataclass
 class Log:
     stage: str = ""
-    began: float = field(default_factory=time.monotonic)  # a time limit counts from here
+    began: float = field(default_factory=lambda: time.monotonic())  # a time limit counts from here
     events: list[Event] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -37,12 +37,10 @@ class Verified:
     def fields(self, way: Way | None = None) -> dict[str, Any]:
         """Those of a `Measured` report, with the verdict, and all that the log has by now."""
         job = self.job
-        if job.samples.held_out is None:
-            text = "The figures are from samples that it was fitted on, as there were too few to hold any out."
-            is_safe = (
-                self.quality.level_db >= GOOD_DB and self.quality.samples >= FEW_SAMPLES and not job.config.is_narrow
-            )
-            (job.log.note if is_safe else job.log.doubts.append)(text)
+        quality, config = self.quality, job.config
+        is_safe = quality.level_db >= GOOD_DB and quality.samples >= FEW_SAMPLES and not config.is_narrow
+        if job.samples.held_out is None and not is_safe:
+            job.log.doubts.append("The figures are from samples that it was fitted on: too few to hold any out.")
         own = {
             "verdict": judged(self.quality, job, way),
             "target": job.target.name,

@@ -41,7 +41,7 @@ class OutputQuality:
         if self.sqnr_db is not None:
             found.append(f"SQNR {self.sqnr_db:.1f} dB{_span(self.sqnr_interval, '.1f')}")
             if self.worst_channels_db is not None and self.worst_channels_db < self.sqnr_db - 1:
-                found.insert(0, f"{self.worst_channels_db:.1f} dB in its worst channels")
+                found.append(f"{self.worst_channels_db:.1f} dB in its worst channels")
         if self.overlap is not None:
             return [f"overlap {self.overlap:.1f}%{_span(self.interval, '.0f')}", *found]
         if self.cosine is not None:

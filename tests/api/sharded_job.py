@@ -36,7 +36,7 @@ def main():
         runs.clear()
         result = qc.quantize("net.onnx", "data.npz", output=f"{name}.{RANK}.onnx", **options)
         found[name] = {"widths": result.config.widths, "nodes": len(result.model.graph.node), "runs": len(runs)}
-    found["took gradients"] = "qcompiler.training.hessian" in sys.modules
+    found["took gradients"] = "qcompiler.interpreter.hessian" in sys.modules
     own = {"x": np.load("data.npz")["x"][RANK::3]}
     found["own data"] = failure(data=own)
     found["floor"] = failure(min_sqnr=140, target="litert")
@@ -50,7 +50,7 @@ def main():
 def die():
     """Rank 1 ends at its first job."""
     from qcompiler.__main__ import main
-    from qcompiler.job import context as base
+    from qcompiler.job import job as base
 
     if RANK:
         base.observe = lambda *arguments, **options: os._exit(9)

@@ -116,7 +116,8 @@ def test_awkward_models_match_the_runtime_and_train_every_parameter(shared):
             continue
         sum(value.float().sum() for value in results.values()).backward()
         gradients = [parameter.grad for parameter in module.parameters()]
-        assert all(gradient is not None for gradient in gradients) or folder.name == "if_outer_scope", folder.name
+        unreached = ("if_outer_scope", "qat_export")  # a branch not taken; integers, which `to_torch` lifts first
+        assert all(gradient is not None for gradient in gradients) or folder.name in unreached, folder.name
         assert all(gradient.isfinite().all() for gradient in gradients if gradient is not None), folder.name
 
 

@@ -17,7 +17,7 @@ def normal(*shape, seed=0):
 
 
 def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
+    return (1 + np.tanh(x / 2)) / 2
 
 
 def softmax(x, axis=-1):

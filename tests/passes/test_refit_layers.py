@@ -141,8 +141,10 @@ def test_the_summary_is_not_flattered_by_a_layer_that_is_wider_than_its_data():
     on_new_samples, result = compiled(proto, weight_bits=4)
     assert abs(result.report.sqnr_db - on_new_samples) < 1
     on_new_samples, result = compiled(proto, 64, weight_bits=4)
+    assert abs(result.report.sqnr_db - on_new_samples) < 1
+    on_new_samples, result = compiled(proto, 24, weight_bits=4)
     assert result.report.sqnr_db > on_new_samples + 1
-    assert any("expect less on others" in note for note in result.report.notes)
+    assert "fitted on" in result.report.verdict.reason
 
 
 @pytest.mark.parametrize("side, padding", [(10, "NOTSET"), (12, "NOTSET"), (12, "SAME_UPPER"), (13, "NOTSET")])

@@ -72,7 +72,7 @@ def test_a_budget_out_of_reach_exits_3_with_the_least_that_works(command):
         ("--keep macs=50% --protect /stem/Cnv", "Did you mean '/stem/Conv'"),
         ("--keep macs=50% --channel-group 0", "channel_group"),
         ("--keep macs=50% -o model.onnx", "also an input"),
-        ("--keep macs=50% --report out.onnx", "an output of this run"),
+        ("--keep macs=50% --report out.onnx", "both the output and the report"),
     ],
 )
 def test_bad_input_exits_2_before_any_work(command, arguments, message):

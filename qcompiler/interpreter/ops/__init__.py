@@ -6,6 +6,7 @@ from qcompiler.interpreter.ops import (  # noqa: F401
     convolution,
     detection,
     elementwise,
+    fused,
     indexing,
     linear,
     normalization,
