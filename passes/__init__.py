@@ -7,6 +7,7 @@ from qcompiler.passes.balance_channels import BalanceChannels
 from qcompiler.passes.calibrate import Calibrate
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.check_rules import CheckRules
+from qcompiler.passes.choose_regions import ChooseRegions
 from qcompiler.passes.collapse_linear import CollapseLinear
 from qcompiler.passes.collapse_residuals import CollapseResiduals
 from qcompiler.passes.correct_activation_biases import CorrectActivationBiases
@@ -62,6 +63,7 @@ STANDARD: tuple[Pass, ...] = (
     CorrectActivationBiases(),
     QuantizeBiases(),
     Repair(),
+    ChooseRegions(),
     RefitLayers(),
     Refine(),
     Schedule(),

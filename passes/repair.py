@@ -236,7 +236,7 @@ def _may_touch(unit: Unit, program: Program) -> bool:
 
 def _may_resize(unit: Unit, program: Program, context: Context) -> bool:
     """A width that a rule gave stands. So does one given for the whole model, unless there is a floor to reach."""
-    if context.config.budget is not None:  # the search has spent it
+    if context.config.spends:  # the search has spent it
         return False
     general = Choice() if context.config.has_floor else context.config.choice()
     choice = general.then(ruled(program, (s for s in unit.slots if s.tensor in program.plan.slots)))

@@ -18,7 +18,7 @@ from qcompiler.resources.ledger import Ledger
 from qcompiler.resources.limits import Limit, limits
 from qcompiler.search import search_space
 from qcompiler.search.choices import Choices
-from qcompiler.search.latency_budget import LatencySearch
+from qcompiler.search.latency_budget import LatencySearch, refuse_other_runtimes
 from qcompiler.search.refinement import Refiner
 from qcompiler.search.solver import solve
 from qcompiler.search.trials import TrialQuality, Trials
@@ -41,6 +41,8 @@ class SearchBits(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         config = context.config
+        if config.races_float:
+            refuse_other_runtimes(context)  # before the fitting, which takes long
         if not config.searches:
             return
         ledger = ledger_of(program, context)
@@ -51,7 +53,7 @@ class SearchBits(Pass):
         fitter = Fitter(context, self)
         fitter.later = fitter.later or list(_QUICK)  # `run_passes` may stop here
         trials = Trials(program, fitter)
-        timed = config.budget is not None and config.budget.latency is not None
+        timed = config.budget is not None and "latency" in config.budget.on_widths
         latency = LatencySearch(program, context, ledger, trials) if timed else None
         if config.widths is not None:
             widths = _replayed(program, context, config.widths)

@@ -20,7 +20,7 @@ _TIMES: dict[str, int | Fraction] = {"us": Fraction(1, 1000), "µs": Fraction(1,
 _UNITS: dict[str, tuple[Mapping[str, int | Fraction], str]] = {
     **dict.fromkeys(("weights", "activations", "total"), (_BYTES, "3MB, 512KiB, 4bits or 50%")),
     "bops": (_COUNTS, "20G, 4bits or 40%"),
-    "latency": (_TIMES, "2.5ms or 150%"),
+    "latency": (_TIMES, "2.5ms, 150% or float"),
 }
 # The tensors whose widths a budget bears on.
 ROLES = {
@@ -34,12 +34,15 @@ _METHODS = ("hessian", "measured")
 @dataclass(frozen=True)
 class Amount:
     value: Fraction
-    unit: Literal["absolute", "bits", "percent"]  # absolute: bytes, bit operations or milliseconds
+    # absolute: bytes, bit operations or milliseconds. float: times the float model's latency
+    unit: Literal["absolute", "bits", "percent", "float"]
 
 
 def amount(key: str, given: object) -> Amount:
     units, examples = _UNITS[key]
     text = "" if isinstance(given, bool) else str(given).strip().lower().replace("_", "")
+    if key == "latency" and text == "float":
+        return Amount(Fraction(1), "float")
     found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(\D*)", text)
     if found is None or not (value := Fraction(found[1])):
         raise ValueError(f"should be an amount above zero, such as {examples}")
@@ -57,7 +60,10 @@ def _checked(key: str) -> PlainValidator:
 
 
 class Budget(Document):
-    """Hard limits on the result. Each is absolute, a mean width, or a share of the model with every width at 8 bits."""
+    """Hard limits on the result. Each is absolute, a mean width, or a share of the model with every width at 8 bits.
+
+    A latency may also be "float": no slower than the float model.
+    """
 
     weights: Annotated[str | float | None, _checked("weights")] = None
     activations: Annotated[str | float | None, _checked("activations")] = None
@@ -82,6 +88,11 @@ class Budget(Document):
     @property
     def amounts(self) -> dict[str, Amount]:
         return {key: amount(key, given) for key in _UNITS if (given := getattr(self, key)) is not None}
+
+    @property
+    def on_widths(self) -> dict[str, Amount]:
+        """Those that are met by choosing widths."""
+        return {key: each for key, each in self.amounts.items() if each.unit != "float"}
 
 
 def pairs(given: Any, separator: str, form: str, spell: Callable[[str], str], bare: bool = False) -> dict[str, str]:

@@ -231,6 +231,7 @@ class Config(_Settings):
     budget: Budget | None = None
     sensitivity: Sensitivity = Sensitivity()
     widths: dict[str, Width] | None = None
+    float_nodes: tuple[str, ...] | None = None
     shape: Shapes = Field(default_factory=dict)
     cache: Path | None = None
     min_sqnr: Annotated[float, _without_unit("db")] | None = None
@@ -260,9 +261,12 @@ class Config(_Settings):
             raise ValueError("a metric needs max_drop: how far it may fall, in its own units")
         listed = [key for key in ("weight_bits", "activation_bits") if isinstance(getattr(self, key), tuple)]
         if listed and not self.searches:
-            raise ValueError(f"to choose among several {listed[0]}, give a budget, min_sqnr or max_drop")
+            other = " other than latency=float" * self.races_float
+            raise ValueError(f"to choose among several {listed[0]}, give a budget{other}, min_sqnr or max_drop")
         if self.sensitivity != Sensitivity() and not self.searches:
             raise ValueError("sensitivity steers the search for widths: give a budget, or several widths and a floor")
+        if self.float_nodes is not None and not self.races_float:
+            raise ValueError("float_nodes are what the budget latency=float chose: give that budget, or use a rule")
         return self
 
     def choice(self) -> Choice:
@@ -276,9 +280,10 @@ class Config(_Settings):
             weights = max(bits for bits in widths if bits * bits <= widths[0] * widths[-1])
         return self._choice(weight_bits=weights, activation_bits=activations)
 
-    def replaying(self, widths: Mapping[str, Bits] | None) -> Config:
-        """With the widths that a search chose, if there was one."""
-        return self if widths is None else self.model_copy(update={"widths": widths})
+    def replaying(self, widths: Mapping[str, Bits] | None, float_nodes: tuple[str, ...] | None = None) -> Config:
+        """With what the searches chose, if there were any."""
+        chosen = {"widths": widths, "float_nodes": float_nodes}
+        return self.model_copy(update={key: each for key, each in chosen.items() if each is not None})
 
     def asked(self) -> list[Choice]:
         """A choice for each width that was named, all of which the target must offer."""
@@ -291,19 +296,29 @@ class Config(_Settings):
         A budget with no candidates to choose from opens every width up to 8, for the roles that have none given.
         """
         given = {"weight": self.weight_bits, "activation": self.activation_bits}
-        if self.budget is None:
+        if self.budget is None or not self.spends:
             return own if isinstance(own := given[role], tuple) else ()
-        keys = [key for key in self.budget.amounts if role in ROLES[key]]
+        keys = [key for key in self.budget.on_widths if role in ROLES[key]]
         if isinstance(own := given[role], tuple):
             return own if keys else ()
         idle = [key for key in keys if key != "latency" and not any(isinstance(given[r], tuple) for r in ROLES[key])]
         return tuple(range(2, 9)) if own is None and idle else ()
 
     @property
+    def spends(self) -> bool:
+        """Whether a budget is spent on widths."""
+        return self.budget is not None and bool(self.budget.on_widths)
+
+    @property
+    def races_float(self) -> bool:
+        """Whether the budget has latency=float, which leaves the widths alone."""
+        return self.budget is not None and self.budget.on_widths != self.budget.amounts
+
+    @property
     def searches(self) -> bool:
         """Whether widths are chosen tensor by tensor, or were and are replayed."""
         listed = isinstance(self.weight_bits, tuple) or isinstance(self.activation_bits, tuple)
-        return self.budget is not None or self.widths is not None or (listed and self.has_floor)
+        return self.spends or self.widths is not None or (listed and self.has_floor)
 
     @property
     def searches_for_ranges(self) -> list[RangeSearch]:

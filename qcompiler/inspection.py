@@ -15,7 +15,7 @@ from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
 from qcompiler.passes.place import Place
 from qcompiler.qdq import metadata
-from qcompiler.qdq.lift import DEQUANTIZE, lift
+from qcompiler.qdq.lift import DEQUANTIZE, lift, restore_dequantizers
 from qcompiler.report.inspection import Inspection, Reach
 from qcompiler.resources.ledger import Formats, Ledger, side_bytes
 from qcompiler.runtime.sizes import sizes
@@ -24,6 +24,7 @@ from qcompiler.targets.matching import choose
 
 def inspection_of(context: Context) -> Inspection:
     program = serialize.read(upgrade(context.source))
+    restore_dequantizers(program)
     quantized = any(program.nodes(*DEQUANTIZE))
     if quantized:
         program = lift(context.source)

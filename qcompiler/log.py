@@ -83,6 +83,7 @@ class Log:
     usage: Usage | None = None
     limits: list[Limit] = field(default_factory=list)
     widths: dict[str, Bits] | None = None  # that a search chose, by tensor
+    float_nodes: tuple[str, ...] | None = None  # that the budget latency=float chose
     curves: tuple[Curve, ...] = ()
     watch: Callable[[tuple[Curve, ...]], None] | None = None  # is shown them as they grow
 

@@ -37,7 +37,8 @@ class Pipeline(list[Pass]):
 def passes_for(config: Config, target: Target) -> Pipeline:
     """The passes that are on: those not optional, and those that the target lists; then as the config says."""
     known = Pipeline(STANDARD)
-    switches = {**dict.fromkeys(target.passes, True), "refine": config.effort == "max", **config.passes}
+    implied = {"refine": config.effort == "max", "choose_regions": config.races_float}
+    switches = {**dict.fromkeys(target.passes, True), **implied, **config.passes}
     registered = {word(entry.name): entry for entry in entry_points(group=ENTRY_POINTS)}
     for name, on in list(switches.items()):
         names = [step.name for step in known]
@@ -76,7 +77,8 @@ def checked(passes: Iterable[Pass], config: Config, whole: bool) -> list[Pass]:
             raise ConfigError(f"the pass '{name}' needs '{missing[0]}' before it in the pipeline.")
         seen.append(name)
     by_rules = config.rules and any(step.runs_as == "place" for step in steps)
-    needs = (*_ALWAYS, *["search"] * config.searches) if whole else ("rules",) if by_rules else ()
+    asked = (*["search"] * config.searches, *["speed"] * config.races_float)
+    needs = (*_ALWAYS, *asked) if whole else ("rules",) if by_rules else ()
     if missing := [step.name for step in STANDARD if step.needed_as in needs and step.name not in seen]:
         hint = " To run a part of it, use run_passes." if whole else ""
         raise ConfigError(f"the pipeline lacks '{missing[0]}', which it cannot do without.{hint}")

@@ -41,7 +41,7 @@ def quantize(
         Option(
             metavar="KEY=VALUE",
             help="A limit on weights, activations, total, bops or latency: 3MB, 4bits, 2.5ms, or 50% of the 8-bit "
-            "model. Repeatable.",
+            "model. With latency=float, the result is no slower than float. Repeatable.",
         ),
     ] = None,
     sensitivity: opt.Sensitivity = None,

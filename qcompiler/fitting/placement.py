@@ -32,12 +32,12 @@ def place(program: Program, context: Context) -> None:
 
 
 def _tempting_layers(program: Program) -> list[str]:
-    """Layers with float weights and a quantized input."""
+    """Layers with a quantized input, and weights that the runtime sees as floats."""
     return [
         node.name
         for node in program.nodes("Conv", "ConvTranspose", "Gemm", "MatMul")
         if weight_indices(node)
-        and slot_seen(program, node, node.inputs[1]) is None
+        and (slot_seen(program, node, node.inputs[1]) is None or node.name in program.plan.folded)
         and (slot_seen(program, node, node.inputs[0]) is not None or producer(node.inputs[0], *ops.QUANTIZERS))
     ]
 

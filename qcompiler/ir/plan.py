@@ -94,6 +94,7 @@ class Plan:
     corrections: dict[tuple[str, str], Correction] = field(default_factory=dict)
     adopted: dict[str, Slot] = field(default_factory=dict)  # quantizers that came with the model
     fenced: set[str] = field(default_factory=set)  # float layers that the runtime must not quantize by itself
+    folded: set[str] = field(default_factory=set)  # float layers whose weights are dequantized once, at load
     normalized: set[str] = field(default_factory=set)  # layers that took in a BatchNormalization
     selected: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by node, the rules that chose it
     schedule: Timeline | None = None
@@ -127,7 +128,7 @@ class Plan:
         """All that emitting a part of the graph needs, which has these tensors. The slots are shared."""
         slots = {name: self.slots[name] for name in tensors if name in self.slots}
         corrections = {key: each for key, each in self.corrections.items() if each.bias in tensors}
-        return Plan(slots, corrections=corrections, fenced=self.fenced)
+        return Plan(slots, corrections=corrections, fenced=self.fenced, folded=self.folded)
 
     def only(self, tensors: Collection[str]) -> Plan:
         """Their slots, and the corrections for them."""

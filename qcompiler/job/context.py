@@ -26,6 +26,7 @@ Need = Literal[
     "required",  # no compile can do without it
     "rules",  # likewise, nor can any part of one that places by rules
     "search",  # a compile that searches for widths cannot
+    "speed",  # nor can one that is to be no slower than float
 ]
 
 

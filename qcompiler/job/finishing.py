@@ -76,7 +76,7 @@ def finish(program: Program, context: Context) -> Result:
         events=tuple(log.events),
         curves=log.curves,
     )
-    return Result(whole, report, context.inputs, config.replaying(report.widths), deployed.tflite)
+    return Result(whole, report, context.inputs, config.replaying(report.widths, log.float_nodes), deployed.tflite)
 
 
 def _forget_float_weights(program: Program) -> None:

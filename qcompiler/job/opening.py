@@ -27,6 +27,7 @@ from qcompiler.job.split import MOST_SAMPLES, Share, Split
 from qcompiler.log import Log
 from qcompiler.measure.original import Original
 from qcompiler.qdq import metadata
+from qcompiler.qdq.lift import restore_dequantizers
 from qcompiler.runtime.session import SURE_OPSET, LoadError, Session, has_cuda, newest_opset
 from qcompiler.runtime.static_shapes import with_static_shapes
 from qcompiler.runtime.validation import complaint
@@ -79,6 +80,8 @@ def open_job(
         job.log.note(note)
     with _damage_reported():
         program = serialize.read(upgrade(loaded))
+    if metadata.is_in(program.header):
+        restore_dequantizers(program)
     if not any(program.nodes("DequantizeLinear")):
         metadata.remove(program.header)
     if source is not None or may_cut:

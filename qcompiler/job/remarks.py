@@ -21,8 +21,13 @@ def remark(model: Model, program: Program, verified: Verified, layers: list[Laye
             reason = "options, rules or repairs leave in float all that the target could take"
         log.warn(f"Nothing was quantized: {reason}.", "nothing_quantized")
     remark_on_size(program, job, model.nbytes)
-    if verified.is_slower and program.plan.slots:
+    is_told = job.config.races_float and not any(limit.key == "latency" for limit in log.limits)
+    if verified.is_slower and program.plan.slots and not is_told:
         reason, kind = _why_slower(layers, verified.float_latency_ms or 0)
+        if job.config.races_float:
+            reason = "The budget latency=float goes by its own timing, and the machine may have been busy since."
+        elif job.target.runtime.float_fallback and not any(limit.key == "latency" for limit in log.limits):
+            reason += " With --budget latency=float, the regions where integers lose run in float."
         log.warn(f"The result is slower than float on this CPU. {reason}", kind)
     if job.mode == "wide":
         text = f"This CPU's 8-bit sums clip, so it would run a '{name}' model wrongly. For it, use ort-cpu."
@@ -49,6 +54,8 @@ def layer_report(program: Program, node: Node, integer: set[str] | None, exact: 
 def _why_float(program: Program, node: Node, source: Slot | None, weight: Slot | None) -> str:
     plan = program.plan
     choice = plan.choices.get(node.name, Choice()).then(plan.repairs.get(node.inputs[1].name, Choice()))
+    if choice.why and node.name in plan.folded:
+        return choice.why
     if source is not None and weight is not None and kind(node) != "Conv":
         return "the runtime has no integer kernel for it"
     if choice.why:

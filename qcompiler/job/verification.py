@@ -14,11 +14,10 @@ from qcompiler.measure.quality import Quality, Reference
 from qcompiler.measure.verdict import GOOD_DB, Verdict, Way, verdict_on
 from qcompiler.report.records import figures_of, remarks_of
 from qcompiler.runtime.session import Mode, Session
-from qcompiler.runtime.speed import latencies_ms
+from qcompiler.runtime.speed import SLOWER, latencies_ms
 from qcompiler.runtime.validation import validate
 
 _TIMED_SECONDS = 0.4
-_SLOWER = 1.05  # less is within the noise of timing
 # With these a model may, like a detector, give more or fewer results when its numbers change.
 _SIZED_BY_VALUES = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "Range", "If", "Loop")
 
@@ -32,7 +31,7 @@ class Verified:
 
     @property
     def is_slower(self) -> bool:
-        return bool(self.latency_ms and self.float_latency_ms and self.latency_ms > _SLOWER * self.float_latency_ms)
+        return bool(self.latency_ms and self.float_latency_ms and self.latency_ms > SLOWER * self.float_latency_ms)
 
     def fields(self, way: Way | None = None) -> dict[str, Any]:
         """Those of a `Measured` report, with the verdict, and all that the log has by now."""
@@ -54,7 +53,7 @@ def judged(quality: Quality, job: Job, way: Way | None = None) -> Verdict:
     """The verdict, which is a warning too unless it is good. A floor is no way out where widths cannot grow."""
     if quality.label_fault:
         job.log.warn(f"Top-1 says nothing, as the labels cannot be right. {quality.label_fault}", "labels")
-    is_stuck = not job.target.runtime.float_fallback or job.config.budget is not None
+    is_stuck = not job.target.runtime.float_fallback or job.config.spends
     verdict = verdict_on(quality, job.log.doubts, way or ("training" if is_stuck else "floor"), blame(job.log))
     if verdict.level != "good":
         job.log.warn(str(verdict), verdict.kind)

@@ -201,9 +201,31 @@ class _Emitter:
             early = read_type.kind in "iu" and slot.role == "weight" and quantizer.axis in (None, 1)
             for node in [node for node in readers if early and self.gathers_integers and kind(node) == "Gather"]:
                 self.lookup(node, source, parameters, quantizer)
-            if rest := [node for node in readers if any(operand is tensor for operand in node.inputs)]:
+            rest = [node for node in readers if any(operand is tensor for operand in node.inputs)]
+            folds = slot.role == "weight" and not quantizer.block_size
+            if folded := [node for node in rest if folds and node.name in self.program.plan.folded]:
+                self.program.redirect(tensor, self.foldable(slot, source, parameters, tensor.values.ndim, near), folded)
+            if rest := [node for node in rest if node not in folded]:
                 real = self.add("DequantizeLinear", [source, *parameters], name, near, **_layout(quantizer))
                 self.program.redirect(tensor, real, rest)
+
+    def foldable(self, slot: Slot, integers: Tensor, parameters: list[Tensor], rank: int, near: Node) -> Tensor:
+        """DequantizeLinear spelled out. A runtime folds these ops at load, but keeps that one for integer kernels."""
+        quantizer, name = _fitted(slot), slot.tensor
+
+        def as_float(tensor: Tensor) -> Tensor:
+            return self.add("Cast", [tensor], f"{tensor.name}_real", near, to=TensorProto.FLOAT)
+
+        def spread(tensor: Tensor) -> Tensor:
+            if quantizer.axis is None:
+                return tensor
+            shape = np.array([-1] + [1] * (rank - 1 - quantizer.axis % rank), np.int64)
+            return self.add("Reshape", [tensor, self.program.constant(f"{name}_shape", shape)], f"{name}_along", near)
+
+        steps = as_float(integers)
+        if quantizer.zero_point.any():
+            steps = self.add("Sub", [steps, spread(as_float(parameters[1]))], f"{name}_steps", near)
+        return self.add("Mul", [steps, spread(parameters[0])], name, near)
 
     def initializer(self, name: str, integers: Array) -> tuple[Tensor, bool]:
         """The constant that holds them, and whether as their transpose. Tied weights have one."""

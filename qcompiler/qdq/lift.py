@@ -33,6 +33,7 @@ def lift(model: Model) -> Program:
 
 
 def lift_nodes(program: Program) -> None:
+    program.plan.folded |= restore_dequantizers(program)
     lifter = _Lifter(program)
     for node in program.nodes(*DEQUANTIZE):
         lifter.dequantize(node)
@@ -46,6 +47,48 @@ def lift_nodes(program: Program) -> None:
     lifter.finish()
     _separate_ties(program)
     _restore_biases(program)
+
+
+def restore_dequantizers(program: Program) -> set[str]:
+    """Write as DequantizeLinear the weights that are spelled out for a runtime to fold. Returns their readers."""
+    readers: set[str] = set()
+    for node in program.nodes("Mul"):
+        weight, shift = node.outputs[0], producer(node.inputs[0], "Sub")
+        cast = producer((shift or node).inputs[0], "Cast")
+        if cast is None or not any(_is_weight_of(reader, weight) for reader in weight.outputs):
+            continue
+        stored, (scale, back) = _stored(cast.inputs[0]), _unspread(node.inputs[1])
+        if stored is None or stored[0].itemsize > 2 or not is_constant(scale) or scale.dtype != np.float32:
+            continue
+        integers, parameters = stored[0], [scale]
+        if back > integers.ndim or scale.values.shape != ((integers.shape[-back],) if back else ()):
+            continue
+        if shift is not None:
+            real, own_back = _unspread(shift.inputs[1])
+            widened = producer(real, "Cast")
+            zero_point = None if widened is None or own_back != back else value(widened, 0)
+            if zero_point is None or (zero_point.dtype, zero_point.shape) != (integers.dtype, scale.values.shape):
+                continue
+            parameters += widened.inputs if widened else []
+        layout = {"axis": integers.ndim - back} if back else {}
+        rewrite(node, "DequantizeLinear", [cast.inputs[0], *parameters], **layout)
+        readers.update(reader.name for reader in weight.outputs)
+    if readers:
+        program.tidy()
+    return readers
+
+
+def _is_weight_of(node: Node, tensor: Tensor) -> bool:
+    return any(each is tensor and index in ops.op(node).weights for index, each in enumerate(node.inputs))
+
+
+def _unspread(tensor: Tensor) -> tuple[Tensor, int]:
+    """The vector that was reshaped to lie along one axis, and that axis counted back from the end; else 0."""
+    reshape = producer(tensor, "Reshape")
+    shape = None if reshape is None else value(reshape, 1)
+    if reshape is None or shape is None or shape.tolist() != [-1] + [1] * (shape.size - 1):
+        return tensor, 0
+    return reshape.inputs[0], shape.size
 
 
 class _Lifter:

@@ -47,6 +47,10 @@ def write(model: onnx.ModelProto, metadata: Metadata) -> None:
     model.producer_name, model.producer_version = "qcompiler", __version__
 
 
+def is_in(model: onnx.ModelProto) -> bool:
+    return any(entry.key == KEY for entry in model.metadata_props)
+
+
 def remove(model: onnx.ModelProto) -> None:
     for index in reversed(range(len(model.metadata_props))):
         if model.metadata_props[index].key == KEY:

@@ -10,7 +10,6 @@ from qcompiler.data import Preprocess
 from qcompiler.log import Kind
 from qcompiler.report.records import Paged
 from qcompiler.report.run import CONFIG_FILE, Run, beside
-from qcompiler.report.tables import milliseconds
 
 _OF_DATA = ("--data", "--preprocess", *(f"--{key}" for key in Preprocess.model_fields))
 _OPTIONS: dict[Kind, tuple[str, str]] = {
@@ -98,8 +97,8 @@ def _remedy(kind: Kind, now: Situation) -> tuple[str, str]:
             remedy = "This trains it to follow the original."
             paste = _command(run, "finetune", output, "--teacher", model, "-o", beside(output, "trained"), data=True)
         case "slower" if now.float_latency_ms and now.setting("budget", "latency") is None:
-            remedy = "With this budget, formats are chosen by their measured speed."
-            paste = f"--budget latency={milliseconds(now.float_latency_ms).replace(' ', '')}"
+            remedy = "With this budget, regions where integers lose run in float. Their weights stay integers."
+            paste = "--budget latency=float"
         case "no_gain" if model:
             remedy = "Unless the target needs integers, keep the model in float."
             paste = _command(run, "convert", model, "-o", beside(model, "float"))

@@ -16,10 +16,13 @@ from qcompiler.runtime.session import Session
 _RUNS = 12
 
 
-def node_times_ms(model: Model, feeds: Mapping[str, Array], owners: Mapping[str, str]) -> dict[str, float]:
+def node_times_ms(
+    model: Model, feeds: Mapping[str, Array], owners: Mapping[str, str], whole: bool = False
+) -> dict[str, float]:
     """The time of the nodes named in `owners`, summed for each owner.
 
-    The runtime names a fused kernel after one of its nodes or after its output, so both carry a tag.
+    The runtime names a fused kernel after one of its nodes or after its output, so both carry a tag. For the `whole`
+    time, each other kernel, such as a conversion or a change of layout, counts for the owner that ran before it.
     """
     tagged, names = model.copy(), list(dict.fromkeys(owners.values()))
     numbers = {name: number for number, name in enumerate(names)}
@@ -38,8 +41,10 @@ def node_times_ms(model: Model, feeds: Mapping[str, Array], owners: Mapping[str,
     for event in events:
         if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
             kernels[event["name"]].append(event["dur"] / 1e3)
-    times = dict.fromkeys(names, 0.0)
+    times, owner = dict.fromkeys(names, 0.0), 0
     for kernel, durations in kernels.items():
         if found := re.search(r"<(\d+)>", kernel):
-            times[names[int(found[1])]] += statistics.median(durations) * len(durations) / _RUNS
+            owner = int(found[1])
+        if found or whole:
+            times[names[owner]] += statistics.median(durations) * len(durations) / _RUNS
     return times

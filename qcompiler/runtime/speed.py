@@ -16,6 +16,7 @@ from qcompiler.ir.model import Array, Model, graphs
 from qcompiler.runtime.adapters.base import Adapter
 from qcompiler.runtime.session import Mode, Session
 
+SLOWER = 1.05  # less is within the noise of timing
 INTEGER_KERNELS = frozenset(
     {
         "QLinearConv", "QLinearConvTranspose", "ConvInteger", "QGemm", "QLinearMatMul", "MatMulInteger",

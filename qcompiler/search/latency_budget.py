@@ -1,7 +1,8 @@
-"""A budget in milliseconds: layers are chosen by their own times, and the whole is confirmed by the clock."""
+"""A budget on latency: layers or regions are chosen by their own times, and the whole is confirmed by the clock."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from qcompiler.budget import amount
 from qcompiler.errors import ConfigError, RequirementError
 from qcompiler.ir.layers import Layer, slot_seen
-from qcompiler.ir.model import Array
+from qcompiler.ir.model import Array, Model
 from qcompiler.ir.plan import Bits
 from qcompiler.ir.program import Program
 from qcompiler.job.context import Context
@@ -18,24 +19,60 @@ from qcompiler.resources.limits import Limit
 from qcompiler.resources.memory import key_of
 from qcompiler.runtime.profiling import node_times_ms
 from qcompiler.runtime.session import Session
-from qcompiler.runtime.speed import latencies_ms
+from qcompiler.runtime.speed import SLOWER, latencies_ms
 from qcompiler.search import search_space
 from qcompiler.search.choices import FLOAT, Choices
+from qcompiler.search.float_regions import widening
 from qcompiler.search.solver import solve
 from qcompiler.search.trials import Trials, Widths
 
 _ATTEMPTS = 6
 _AIM = 0.97  # of the budget, which leaves room for the noise of timing
+_TIMINGS = 3  # of a model beside the float one, the middle of which counts
+
+
+def refuse_other_runtimes(context: Context) -> None:
+    if context.target.runtime.engine != "onnxruntime" or context.remainder is not None:
+        raise ConfigError(
+            "a latency budget is measured on this machine's ONNX Runtime, which is not what will run this model "
+            f"on target '{context.target.name}'. Use a budget on bops."
+        )
+
+
+class FloatRace:
+    """The budget latency=float."""
+
+    def __init__(self, context: Context) -> None:
+        refuse_other_runtimes(context)
+        self.feeds, self.yardstick = context.example, context.original.as_users_run_it()
+
+    def timed(self, model: Model) -> Limit:
+        """In turns with the float model, and more than once: a machine's load comes and goes."""
+        sessions = [Session(model), self.yardstick]
+        pairs = sorted((latencies_ms(sessions, self.feeds, 0.5) for _ in range(_TIMINGS)), key=lambda p: p[0] / p[1])
+        own, other = pairs[_TIMINGS // 2]
+        return Limit("latency", "float", "ms", round(SLOWER * other, 6), round(own, 6))
+
+    @staticmethod
+    def wins(limit: Limit) -> bool:
+        """By more than luck. A tie holds the budget too, but only where no wider region is left to try."""
+        return _share(limit) * SLOWER <= _AIM
+
+    def regions(
+        self, on_integers: Model, in_float: Model, steps: Sequence[Sequence[str]], live_bytes: Sequence[int]
+    ) -> Iterator[set[str]]:
+        """Ever wider sets of nodes to run in float, from the time of each step in both models."""
+        owners = {name: step[0] for step in steps for name in step}
+        found = (node_times_ms(model, self.feeds, owners, whole=True) for model in (on_integers, in_float))
+        integer_ms, float_ms = (np.array([times[step[0]] for step in steps]) for times in found)
+        for chosen in widening(integer_ms, float_ms, np.array(live_bytes, float)):
+            yield {name for index in np.flatnonzero(chosen) for name in steps[index]}
 
 
 class LatencySearch:
     def __init__(self, program: Program, context: Context, ledger: Ledger, trials: Trials) -> None:
         self.program, self.context, self.ledger, self.trials = program, context, ledger, trials
-        if context.target.runtime.engine != "onnxruntime" or context.remainder is not None:
-            raise ConfigError(
-                "a latency budget is measured on this machine's ONNX Runtime, which is not what will run this model "
-                f"on target '{context.target.name}'. Use a budget on bops."
-            )
+        refuse_other_runtimes(context)
         self.feeds, self.slots = context.example, search_space.open_slots(program, context)
         self.asked = str(context.config.budget and context.config.budget.latency)
         self.amount = amount("latency", self.asked)
