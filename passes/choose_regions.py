@@ -46,7 +46,9 @@ class _Variants:
 
     def __init__(self, program: Program, fitter: Fitter) -> None:
         self.program, self.fitter, self.context = program, fitter, fitter.context
-        self.free = frozenset(node.name for node in program.nodes() if self._is_free(node))
+        held = {node.name for node in program.nodes() if not self._is_free(node)}
+        held.update(*(group for group in program.plan.groups if not held.isdisjoint(group)))
+        self.free = frozenset(node.name for node in program.nodes()) - held
         self.integer = integer_layers(emit(program, self.context.target))
         self._ends: dict[frozenset[str], Program] = {}
 

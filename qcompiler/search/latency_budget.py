@@ -66,7 +66,7 @@ class FloatRace:
         found = (node_times_ms(model, self.feeds, owners, whole=True) for model in (on_integers, in_float))
         integer_ms, float_ms = (np.array([times[step[0]] for step in steps]) for times in found)
         for chosen in widening(integer_ms, float_ms, np.array(live_bytes, float)):
-            yield {name for index in np.flatnonzero(chosen) for name in steps[index]}
+            yield {name for index in np.flatnonzero(chosen).tolist() for name in steps[index]}
 
 
 class LatencySearch:
