@@ -31,6 +31,7 @@ from qcompiler.ir.quantizer import Quantizer
 from qcompiler.log import listing
 from qcompiler.targets.conformance import refusals
 from qcompiler.targets.matching import Matcher
+from qcompiler.targets.predicates import holds
 
 _OPSET = 20  # the converter's last, and the first with Gelu
 _DOMAIN = "mct_quantizers"
@@ -58,6 +59,11 @@ def write(model: Model, feeds: Mapping[str, Array]) -> tuple[bytes, dict[str, tu
     ends = (slot for slot in source.snaps.values() if slot.tensor in module.input_names)
     ranges = {slot.tensor: span(_symmetric(slot)) for slot in ends}
     return _exported(module, {name: feeds[name] for name in module.input_names}, outputs), ranges
+
+
+def has_shifts(model: Model) -> bool:
+    """Whether a constant is added to an activation before it is quantized."""
+    return any(holds("shift", node) for node in Source.of(model).program.nodes("Add"))
 
 
 def _refuse_ops(program: Program) -> None:

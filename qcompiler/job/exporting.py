@@ -116,6 +116,11 @@ def to_imx500(model: Model, data: Dataset | None, io: Io | None) -> tuple[bytes,
     _tell_of_fixed_sizes(specs, feeds, log)
     if broken := violations(model, targets.load("imx500")):
         log.warn(f"Sony's converter may refuse it. `qcompiler check --target imx500` finds, first: {broken[0]}")
+    if imx500.has_shifts(model):
+        log.warn(
+            "Sony's converter has refused layers whose activation is shifted, as some here are. "
+            "If it does, quantize again with the pass 'shift_negative_activations' off."
+        )
     samples = (data or _made_up(specs, ranges)).sample(_CHECKED_SAMPLES)
     quality = _held_to(model, Session(imx500.in_standard_ops(content)), samples, "torch's export")
     return content, Export(

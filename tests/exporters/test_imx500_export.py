@@ -109,6 +109,14 @@ def test_a_broken_rule_is_told_and_integer_ends_are_refused(tmp_path):
         exported(tmp_path, qdq, io="int8")
 
 
+@pytest.mark.parametrize("shifts", [True, False])
+def test_a_shifted_activation_is_warned_of(tmp_path, shifts):
+    before = after_conv("h = HardSwish(c)\n y = Conv(h, v)", v=(4, 4, 1, 1))
+    passes = {"shift_negative_activations": shifts}
+    qdq = qc.quantize(before, samples(before), target="imx500", effort="fast", passes=passes).model
+    assert any("shifted" in each for each in qc.export(qdq, tmp_path / "o.onnx", format="imx500").warnings) == shifts
+
+
 def test_an_export_that_computes_something_else_is_not_written(tmp_path, monkeypatch):
     monkeypatch.setattr(imx500, "_activation_quantizer", lambda slot: torch.neg)
     with pytest.raises(qc.VerificationError, match="torch's export differs"):
