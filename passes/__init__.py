@@ -16,6 +16,8 @@ from qcompiler.passes.correct_second_moments import CorrectSecondMoments
 from qcompiler.passes.fit_ranges import FitRanges
 from qcompiler.passes.flatten_gathers import FlattenGathers
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
+from qcompiler.passes.lower_gates import LowerGates
+from qcompiler.passes.open_gates import OpenGates
 from qcompiler.passes.place import Place
 from qcompiler.passes.quantize_biases import QuantizeBiases
 from qcompiler.passes.refine import Refine
@@ -42,6 +44,8 @@ STANDARD: tuple[Pass, ...] = (
     CollapseLinear(),
     CollapseResiduals(),
     RescaleBoundedRelus(),
+    LowerGates(),
+    OpenGates(),
     BalanceChannels(),
     ShiftNegativeActivations(),
     ShiftSoftmaxInputs(),

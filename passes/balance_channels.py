@@ -13,6 +13,7 @@ from qcompiler.fitting.constant_inputs import unvaried
 from qcompiler.fitting.gathering import Gathering, may_stop_early
 from qcompiler.ir import ops, serialize
 from qcompiler.ir.channels import ChannelGroup, insert_transform, trace
+from qcompiler.ir.gates import ramp_of, shut_under
 from qcompiler.ir.layers import Layer, layers, slot_seen
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, producer
@@ -28,6 +29,7 @@ from qcompiler.runtime.statistics import Channels, Patches
 
 _FEEDBACK = 0.3
 _CLIP_MARGIN = 1.1
+_FAINT = 0.1  # of a layer's mean output: a channel under it may be all but unused
 _PATCH_ELEMENTS = 1 << 19
 
 
@@ -77,12 +79,15 @@ class BalanceChannels(Pass):
             known = all(sink.name in rows and np.isfinite(rows[sink.name]).all() for sink in group.sinks)
             if known and all(each.usable and len(each.low) == group.sinks[0].in_channels for each in seen.values()):
                 extents = {name: Extent(c.low, c.high, c.growth, len(context.data)) for name, c in seen.items()}
+                for ramp in group.ramps:
+                    if (extent := extents.get(ramp.input.name)) is not None:
+                        extents[ramp.input.name] = extent.above(shut_under(ramp))
                 before = [sink.input.name for sink in group.sinks]
                 best = self._balance(program, context, group, extents, rows, formats, _splits_weight(group, tied))
                 if best is not None and shared is not None:
                     inputs = zip(before, (sink.input.name for sink in group.sinks), strict=True)
                     names = {name: name for name in group.tensors if group.closed} | dict(inputs)
-                    shared.move(names, group.sinks, best.gain, best.centre)
+                    shared.move(names, [*group.sinks, *group.ramps], best.gain, best.centre)
         MergeWeights().run(program, context)  # layers that shared a weight have equal copies now
         program.tidy()
 
@@ -98,8 +103,8 @@ class BalanceChannels(Pass):
         return calibrate.gathering(placed, context, more=2 if _are_mostly_open(groups) else 1)
 
     def _samples(self, groups: list[ChannelGroup], context: Context) -> int:
-        """Few will do, unless a gain could push rare values into a Clip, or outliers may be worth a Mul."""
-        rare = any(group.clips for group in groups) or _are_mostly_open(groups)
+        """Few will do, unless a gain could push rare values into a Clip, gates often shut, or a Mul may pay."""
+        rare = any(group.clips or group.ramps for group in groups) or _are_mostly_open(groups)
         return max(1, self.samples // (1 if rare else 4) // (2 if context.config.effort == "fast" else 1))
 
     def _patches(self, layer: Layer) -> int:
@@ -120,8 +125,8 @@ class BalanceChannels(Pass):
     ) -> Balance | None:
         feedback = 1.0 if context.config.effort == "fast" else _FEEDBACK
         readers = [
-            Reader(_grouped(sink, rows), sink.matrix, extents[sink.input.name], *formats[sink.name], feedback)
-            for sink in group.sinks
+            Reader(_grouped(sink, rows), matrix, extents[sink.input.name], *formats[sink.name], feedback)
+            for sink, matrix in _judges(group, rows)
         ]
         makers = [
             _maker(layer, rows, format, feedback)
@@ -130,7 +135,7 @@ class BalanceChannels(Pass):
         ]
         room = [_headroom(extents[clip.outputs[0].name], ops.bounds(clip)[1]) for clip in group.clips]
         most = np.min(room, 0).clip(1) if room else None
-        best = best_balance(list(extents.values()), readers, makers, group.can_shift, most)
+        best = best_balance(list(extents.values()), readers, makers, group.can_shift, most, group.gated)
         name, gain_db = group.sinks[0].input.name, 10 * math.log10(best.improvement)
         for_mul = self.least_gain_for_mul_on_image_db if group.sinks[0].kernel else self.least_gain_for_mul_db
         if gain_db < max(self.least_gain_db if group.closed else for_mul, self.least_gain_for_copy_db * splits):
@@ -166,7 +171,7 @@ def _groups(program: Program, placed: Program, formats: Formats, context: Contex
     traced: set[str] = set()
     handled: set[str] = set()
     for layer in layers(program):
-        if layer.name in handled or formats[layer.name] == (None, None):
+        if layer.name in handled or formats[layer.name] == (None, None) or layer == ramp_of(program, layer.input):
             continue
         x = layer.input
         group = ChannelGroup(closed=False) if x.name in traced else trace(program, x, layer.axis)
@@ -220,6 +225,21 @@ def _per_tensor_sources(group: ChannelGroup, formats: Formats) -> list[Layer]:
 def _headroom(extent: Extent, bound: float) -> Array:
     """The gain that each channel can take and, in use too, stay under a Clip's bound."""
     return np.asarray(bound / (_CLIP_MARGIN * extent.high.clip(1e-12) * extent.growth.clip(1, 1e30) ** 2))
+
+
+def _judges(group: ChannelGroup, rows: dict[str, Array]) -> Iterator[tuple[Layer, Array]]:
+    """The layers whose errors choose the gains, with their weights.
+
+    In a gated group, one that reads only means is not among them, as it moves a gate and little else. And the channels
+    of a depthwise one count alike: nothing has weighed them against each other yet.
+    """
+    unpooled = [sink for sink in group.sinks if not producer(sink.input, "GlobalAveragePool")]
+    for sink in unpooled if group.gated and unpooled else group.sinks:
+        matrix = sink.matrix
+        if group.gated and sink.groups == sink.in_channels:
+            size = (_grouped(sink, rows) @ matrix.swapaxes(1, 2)).std(1)[..., None]
+            matrix = matrix / np.maximum(size, _FAINT * float(size.mean()) + 1e-30)
+        yield sink, matrix
 
 
 def _grouped(layer: Layer, rows: dict[str, Array]) -> Array:

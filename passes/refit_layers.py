@@ -1,4 +1,4 @@
-"""Under 7 bits: fitting each layer in turn to the float model's output, so that it absorbs the errors before it."""
+"""For coarse grids and gated networks: fitting each layer in turn to the float model, to absorb earlier errors."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from qcompiler.fitting.constant_inputs import unvaried
 from qcompiler.fitting.layers import weighted_layers
 from qcompiler.fitting.live_values import live_values
 from qcompiler.ir import serialize
+from qcompiler.ir.gates import ramps
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, is_float, producer
@@ -29,7 +30,7 @@ def may_stop_early(program: Program, context: Context) -> bool:
     """All is read where that takes no time, where the user asks for extremes, and where more is at stake."""
     config, searches = context.config, {slot.search.method for slot in program.plan.of("activation")}
     is_plain = not (config.is_narrow or config.has_floor or config.effort == "max") and searches <= {"mse"}
-    return is_plain and not context.original.is_small
+    return is_plain and not context.original.is_small and not ramps(program)
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from qcompiler.ir.gates import ramps
 from qcompiler.ir.layers import Layer, layers, slot_seen
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
@@ -21,11 +22,15 @@ def weighted_layers(program: Program) -> list[tuple[Layer, Slot]]:
 
 
 def refitted_layers(program: Program, context: Context) -> list[tuple[Layer, Slot]]:
-    """If any grid is coarse, the layers of the main graph that have their weight to themselves."""
+    """If any grid is coarse, the layers of the main graph that have their weight to themselves.
+
+    So too where a tensor gates itself: the flat floor of a HardSwish rounds one way all over, and those errors add up.
+    """
+    gating = {layer.name for layer in ramps(program)}
     coarse = any(slot.format.bits < 7 for slot in program.plan.of("weight", "activation"))
-    if not coarse or context.config.effort == "fast" or is_random(context.source):
+    if not (coarse or gating) or context.config.effort == "fast" or is_random(context.source):
         return []
-    found = weighted_layers(program)
+    found = [(layer, slot) for layer, slot in weighted_layers(program) if layer.name not in gating]
     return [pair for pair in found if pair[0].node.owner is program.graph and len(pair[0].weight.outputs) == 1]
 
 

@@ -11,6 +11,8 @@ import math
 import numpy as np
 
 from qcompiler.ir import ops
+from qcompiler.ir.gates import ramp_of, shut_under
+from qcompiler.ir.layers import along
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, kind, producer
 
@@ -42,6 +44,8 @@ def _narrowed(program: Program, tensor: Tensor, readers: list[Node]) -> Tensor:
     if len(readers) == 1 and (other := _other_summand(program, near, tensor)) is not None:
         floor = program.add("Neg", [program.add("Relu", [other], "live", near)], "live", near)
         return program.add("Max", [tensor, floor], "live", near)
+    if (ramp := ramp_of(program, tensor)) is not None:
+        return program.add("Max", [tensor, program.constant("live", along(shut_under(ramp), ramp.axis))], "live", near)
     lows, highs = zip(*(_noticed(node, tensor) for node in readers), strict=True)
     if min(lows) == -math.inf and max(highs) == math.inf:
         return tensor

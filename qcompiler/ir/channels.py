@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qcompiler.ir import ops
+from qcompiler.ir.gates import is_gate, ramp_of
 from qcompiler.ir.layers import Layer, along
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Node, Program, Tensor, given, is_constant, kind, producer, rank, value
@@ -54,7 +55,9 @@ class ChannelGroup:
     tensors: dict[str, int] = field(default_factory=dict)  # the axis of channels in each
     sources: list[Layer | Gain] = field(default_factory=list)
     sinks: list[Layer] = field(default_factory=list)
+    ramps: list[Layer] = field(default_factory=list)  # they read a tensor too, but only to gate it
     clips: list[Node] = field(default_factory=list)  # they commute only while no value reaches their bound
+    gated: bool = False  # whether a gate scales one tensor into another
     closed: bool = True  # False if something else makes or reads one of the tensors, or shares a layer's weight
 
     @property
@@ -66,7 +69,7 @@ class ChannelGroup:
         """Make each tensor gain × (x − centre)."""
         for source in self.sources:
             source.transform_output(gain, None if centre is None else -gain * centre)
-        for sink in self.sinks:
+        for sink in (*self.sinks, *self.ramps):
             sink.transform_input(1 / gain, centre)
 
 
@@ -85,13 +88,14 @@ def trace(program: Program, start: Tensor, axis: int) -> ChannelGroup:
             group.sources.append(source)
         elif maker is not None and (operands := _scaled_operands(maker)) and (inner := _axis_before(maker, axis)):
             pending += [(operand, inner) for operand in operands]
+            group.gated |= kind(maker) == "Mul"
             group.clips += [maker] if kind(maker) == "Clip" else []
         else:
             group.closed = False
         for node in tensor.outputs:
             sink, reads = Layer.of(program, node), sum(each is tensor for each in node.inputs)
             if sink is not None and sink.axis == axis:
-                group.sinks.append(sink)
+                (group.sinks if sink != ramp_of(program, tensor) else group.ramps).append(sink)
             elif reads == sum(each is tensor for each in _scaled_operands(node)):
                 pending.append((node.outputs[0], -1 if kind(node) == "Flatten" else axis))
             elif kind(node) not in ("Shape", "Size"):
@@ -106,7 +110,7 @@ def _scaled_operands(node: Node) -> list[Tensor]:
     """The inputs that, all scaled alike in each channel, scale the output the same. Empty if there are none."""
     operands = ops.data_inputs(node)
     if kind(node) == "Mul":  # a squeeze-and-excite gate stays as it is
-        gated = [tensor for tensor in operands if producer(tensor, "Sigmoid", "HardSigmoid") is None]
+        gated = [tensor for tensor in operands if not is_gate(tensor)]
         operands = gated if len(gated) == 1 else []
     elif kind(node) == "Clip":
         operands = operands if ops.has_constant_bounds(node) and ops.bounds(node)[0] == 0 else []

@@ -33,9 +33,16 @@ class Extent:
     growth: Array  # how much wider it may prove in use
     samples: int = _AMPLE  # that will set the tensor's range, once it is balanced
 
+    def above(self, floor: Array) -> Extent:
+        return replace(self, low=np.maximum(self.low, floor), high=np.maximum(self.high, floor))
+
     def moved(self, gain: Array, centre: Array | None) -> tuple[float, float]:
         shift = 0 if centre is None else centre
         return float(((self.low - shift) * gain).min()), float(((self.high - shift) * gain).max())
+
+    @property
+    def peak(self) -> Array:
+        return np.asarray(np.maximum(np.abs(self.low), np.abs(self.high)))
 
     def reach(self, centre: Array | None) -> Array:
         """How far each channel may extend, as a share of the furthest.
@@ -73,6 +80,15 @@ class Reader:
     def per_tap(self, vector: Array) -> Array:
         groups, _, size = self.weights.shape
         return np.repeat(vector.astype(np.float32), groups * size // len(vector)).reshape(groups, 1, size)
+
+    def inherited(self, gain: Array, earlier: list[Extent]) -> Array:
+        """The variance in each scaled channel from rounding `earlier` tensors, as much of it as gates let through."""
+        noise = np.zeros_like(gain)
+        for extent in earlier:
+            if extent is not self.extent and self.input_format is not None:
+                step = float(grids.covering(self.input_format, *extent.moved(gain, None)).scale)
+                noise += step**2 / 12 * (self.extent.peak / extent.peak.clip(1e-30)).clip(0, 1) ** 2
+        return noise
 
     def error(self, gain: Array, centre: Array | None, noise: Array | None) -> float:
         """Noise over signal at the layer's output. `noise` is a variance that each scaled channel comes with."""
@@ -119,18 +135,28 @@ class Balance:
 
 
 def best_balance(
-    extents: list[Extent], readers: list[Reader], makers: list[Maker], can_shift: bool, most: Array | None
+    extents: list[Extent],
+    readers: list[Reader],
+    makers: list[Maker],
+    can_shift: bool,
+    most: Array | None,
+    gated: bool = False,
 ) -> Balance:
-    """`extents` are of every quantized tensor that the gain would reach. With `most`, gains lie between 1 and it."""
+    """`extents` are of every quantized tensor that the gain would reach. With `most`, gains lie between 1 and it.
+
+    Tensors that a gate lies between differ in their ranges, so the readers' own inputs cannot stand for them all.
+    """
 
     def error(gain: Array, centre: Array | None) -> float:
-        noise = sum(maker.noise(gain) for maker in makers) if makers else None
-        return sum(reader.error(gain, centre, None if noise is None else np.asarray(noise)) for reader in readers)
+        total = 0.0
+        for reader in readers:
+            noises = [maker.noise(gain) for maker in makers] + ([reader.inherited(gain, extents)] if gated else [])
+            total += reader.error(gain, centre, np.sum(noises, 0) if noises else None)
+        return total
 
     ones = np.ones(len(extents[0].low), np.float32)
     tries = [Balance(ones, None, "", 1.0)]
-    for centre in [None, (extents[0].low + extents[0].high) / 2] if can_shift else [None]:
-        reach = _floored(np.max([extent.reach(centre) for extent in extents], 0))
+    for centre, reach in _gated_reaches(extents, readers) if gated else _reaches(extents, can_shift):
         for gain, description in _candidates(reach, readers, makers):
             gain = gain / (reach * gain).max()
             gain = (gain if most is None else np.clip(gain, 1, most)).astype(np.float32)
@@ -140,6 +166,21 @@ def best_balance(
     errors = np.array(list(in_threads(lambda each: error(each.gain, each.centre), tries, elements)))
     improvements = np.nan_to_num(np.r_[1, errors[0] / errors[1:].clip(1e-30)])
     return replace(tries[int(improvements.argmax())], improvement=float(improvements.max()))
+
+
+def _reaches(extents: list[Extent], can_shift: bool) -> Iterator[tuple[Array | None, Array]]:
+    for centre in [None, (extents[0].low + extents[0].high) / 2] if can_shift else [None]:
+        yield centre, _floored(np.max([extent.reach(centre) for extent in extents], 0))
+
+
+def _gated_reaches(extents: list[Extent], readers: list[Reader]) -> Iterator[tuple[Array | None, Array]]:
+    """That of the widest tensor, which is one before the gates, and one halfway to what the readers see."""
+    before, after = (
+        _floored(np.max([extent.reach(None) * extent.peak.max() for extent in some], 0))
+        for some in (extents, [reader.extent for reader in readers])
+    )
+    for reach in (before, np.sqrt(before * after)):
+        yield None, reach / reach.max()
 
 
 def _floored(sizes: Array) -> Array:

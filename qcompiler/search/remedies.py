@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from qcompiler.job.context import Context
 from qcompiler.runtime.statistics import Channels
 
 _SAMPLES = 64
+_ONE_IN = 10_000  # of a feature map's values may be clipped
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,18 @@ def _unclip(program: Program, context: Context, slots: list[Slot]) -> list[str] 
     if search is not None or first.search != Search() or first.dynamic or first.fixed or first.role == "constant":
         return None
     return _choose(program, slots, Choice(activation_search=Search("minmax"), weight_search=Search("minmax")))
+
+
+def _clip(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
+    """In a large feature map a few peaks matter little, while a flat background rounds the same way all over."""
+    first, asked = slots[0], context.config.choice().then(ruled(program, slots))
+    if asked.activation_search is not None or first.search != Search() or first.dynamic or first.fixed:
+        return None
+    shape = program.tensors()[first.tensor].shape or ()
+    size = math.prod(each for each in shape[1:] if isinstance(each, int))
+    if first.role != "activation" or len(shape) < 4 or size < _ONE_IN:
+        return None
+    return _choose(program, slots, Choice(activation_search=Search("percentile", percentile=100 - 100 / _ONE_IN)))
 
 
 def _rescale(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
@@ -121,6 +135,7 @@ def _float(program: Program, context: Context, slots: list[Slot]) -> list[str] |
 
 REMEDIES = (
     Remedy("its range now covers every value seen", _unclip, free=True, rare=True),
+    Remedy("its range now leaves out the rarest peaks", _clip, free=True, rare=True),
     Remedy("its channels are rescaled to one range", _rescale, free=True, rare=True),
     Remedy("its parts keep ranges of their own", _split, free=True, rare=True),
     Remedy("its scale is now computed at run time", _dynamic, free=True),
