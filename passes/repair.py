@@ -17,6 +17,7 @@ from qcompiler.measure.diagnosis import Diagnosis, Finding, Unit, units
 from qcompiler.measure.floors import blame, shortfall, sqnr_reach, standing
 from qcompiler.measure.quality import Quality, Reference
 from qcompiler.qdq.emit import emit
+from qcompiler.search.concessions import Concessions, Entry, drop_in_turn, entries, written_since
 from qcompiler.search.remedies import REMEDIES, Remedy
 from qcompiler.search.triage import cheapest, share_to_remove
 
@@ -25,6 +26,7 @@ _SCREENED, _FAIR_DB = 3, 20.0
 _UNSEEN = 2.0  # so many times more error on some samples than on others comes from values that only those have
 _FAST_DB = 9.0  # by which --effort fast is content with less
 _HEALED = 0.5  # a remedy works if it leaves less than this of a quantizer's error
+_LASTING = {remedy.text for remedy in REMEDIES if remedy.free}
 
 
 @dataclass(frozen=True)
@@ -111,12 +113,40 @@ class Repair(Pass):
                 f"{best.samples} held-out samples, is {standing(best, config)}. {blame(context.log)}"
                 "Lower the floor, or give more data."
             )
+        if clinic is not None and (thrifty := self._thrifty(program, context, clinic)) is not None:
+            finished, judged = thrifty
         if shortfall(judged, config, margin=-2) > 0:
             context.log.doubts.append(f"On other held-out samples the floor fails, with {standing(judged, config)}.")
         if context.log.repairs and chooser is context.final_reference.data:
             context.log.doubts.append("The samples that vouch for the floor also chose its repairs.")
         vars(program).update(vars(finished))
         program.plan.finished = True
+
+    def _thrifty(self, program: Program, context: Context, clinic: _Clinic) -> tuple[Program, Quality] | None:
+        """The finished program without the repairs that the judging samples can do without, if the others agree."""
+        config = context.config
+        best: tuple[list[str], Program, Quality] | None = None
+
+        def holds_without(tensors: list[str]) -> bool:
+            nonlocal best
+            clinic.concessions.take_back((trial := serialize.copy(program)).plan, tensors)
+            clinic.fitter.catch_up(trial, on_record=False)
+            finished, quality, judged = self._finished(trial, context)
+            holds = shortfall(judged, config, margin=1) <= 0
+            if holds and shortfall(quality, config) <= 0:
+                best = tensors, finished, judged
+            return holds
+
+        dear = [each for each in context.log.repairs[::-1] if each.remedy not in _LASTING]
+        if len(context.log.repairs) > 1:
+            drop_in_turn([each.tensor for each in dear if each.tensor in clinic.concessions.by_tensor], holds_without)
+        if best is None:
+            return None
+        dropped, finished, judged = best
+        for tensor in dropped:
+            context.log.changed(tensor, "its repair was taken back, as the floor holds without it")
+        context.log.repairs = [each for each in context.log.repairs if each not in dear or each.tensor not in dropped]
+        return finished, judged
 
     def _finished(self, program: Program, context: Context) -> tuple[Program, Quality, Quality]:
         """The program as it would be handed over, and its quality on the vouching and on the judging samples.
@@ -140,6 +170,8 @@ class _Clinic:
         self.diagnosis = _diagnosis(self.context, _probe(self.context, data, least=2), resolution)
         self.total = 0.0  # the error before any repair
         self.incurable: set[tuple[str, int]] = set()
+        self.concessions = Concessions()
+        self._written: dict[Finding, dict[Entry, Choice | None]] = {}  # by the remedy that each was last tried with
 
     def examine(self, program: Program) -> list[Finding]:
         found = self.diagnosis.findings(program)
@@ -177,6 +209,8 @@ class _Clinic:
             if healed := self._healed(program, trial, tried):
                 program = trial if len(healed) == len(tried) else self._tried(program, remedy, healed)[0]
                 done += [self._record(program, each, remedy) for each in healed]
+                for each in healed:
+                    self.concessions.record(each.unit.first.tensor, self._written[each], remedy.free)
                 culprits = [each for each in culprits if each not in healed]
         self.incurable |= {_case(each.unit) for each in culprits}
         return program, done
@@ -185,8 +219,9 @@ class _Clinic:
         trial, tried = serialize.copy(program) if culprits else program, {}
         for each in culprits:
             slots = [trial.plan.slots[name] for name in each.unit.tensors if name in trial.plan.slots]
+            before = entries(trial.plan)
             if (now := remedy.apply(trial, self.context, slots)) is not None:
-                tried[each] = now
+                tried[each], self._written[each] = now, written_since(before, trial.plan)
         if tried:
             self.fitter.catch_up(trial)
         return trial, tried
@@ -246,10 +281,9 @@ def _may_resize(unit: Unit, program: Program, context: Context) -> bool:
 def _accept(program: Program, context: Context, trial: Program, done: list[log.Repair]) -> None:
     """A tensor that is widened again, or then left in float, keeps one line in the summary."""
     vars(program).update(vars(trial))
-    lasting = {remedy.text for remedy in REMEDIES if remedy.free}
     for repair in done:
         context.log.changed(repair.tensor, f"caused {repair.share:.0%} of the error; {repair.remedy}")
-        earlier = [each for each in context.log.repairs if each.tensor == repair.tensor and each.remedy not in lasting]
+        earlier = [each for each in context.log.repairs if each.tensor == repair.tensor and each.remedy not in _LASTING]
         context.log.repairs = [each for each in context.log.repairs if each not in earlier]
         context.log.repairs.append(replace(repair, share=max(each.share for each in (repair, *earlier))))
     context.log.repairs.sort(key=lambda repair: -repair.share)

@@ -249,3 +249,21 @@ def test_an_unreachable_floor_ends_with_status_3_and_no_file(tmp_path):
     assert "0.0 dB (floor 30)" in said
     assert "The worst tensor is 'y'" in said
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.npz", "model.onnx"]
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_bits": 4}])
+def test_takes_back_the_repairs_that_a_floor_does_without(options, monkeypatch):
+    before = chain(10)
+    data = samples(before, 256)
+    floor = qc.quantize(before, data, min_sqnr=0, **options).report.sqnr_db + 1
+    monkeypatch.setattr("qcompiler.passes.repair.share_to_remove", lambda *_: 0.8)  # far more than is needed
+    thrifty = qc.quantize(before, data, min_sqnr=floor, **options).report
+    monkeypatch.setattr("qcompiler.passes.repair.drop_in_turn", lambda *_: None)
+    lavish = qc.quantize(before, data, min_sqnr=floor, **options).report
+
+    def given_up(report):
+        return sum(not layer.integer_kernel or bool(options and "int4" not in layer.weights) for layer in report.layers)
+
+    assert floor <= thrifty.sqnr_db < lavish.sqnr_db
+    assert set(thrifty.repairs) < set(lavish.repairs)
+    assert 0 < given_up(thrifty) < given_up(lavish)
