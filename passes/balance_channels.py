@@ -50,6 +50,8 @@ class BalanceChannels(Pass):
     least_gain_for_copy_db: float = 6.0  # of a weight that could be stored once
 
     def run(self, program: Program, context: Context) -> None:
+        if context.is_blind:
+            return
         placed = serialize.copy(program)  # to learn what will be quantized, and how
         Place().run(placed, context)
         formats = {layer.name: _formats(placed, layer) for layer in layers(placed)}
@@ -75,6 +77,8 @@ class BalanceChannels(Pass):
         patches.clear()
         tied = {slot.tensor for tie in ties(placed, context) for slot, _ in tie}
         for group in groups:
+            if not context.original.is_small and context.is_out_of_time():
+                break
             seen = {name: channels[name, axis] for name, axis in _watched(group, placed).items()}
             known = all(sink.name in rows and np.isfinite(rows[sink.name]).all() for sink in group.sinks)
             if known and all(each.usable and len(each.low) == group.sinks[0].in_channels for each in seen.values()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from qcompiler.errors import DataError
 from qcompiler.fitting.choices import leave_in_float
 from qcompiler.fitting.constant_inputs import spare_constant_inputs
 from qcompiler.fitting.fitter import Fitter
@@ -38,11 +39,19 @@ class Calibrate(Pass):
         return found
 
     def run(self, program: Program, context: Context) -> None:
+        if context.is_blind:
+            return _refuse_activations(program)
         self.gathering(program, context).finish(program, context)
         _doubt_heavy_tails(program, context)
         if spare_constant_inputs(program, context) or _spare_rangeless(program, context):
             Fitter(context, self).catch_up(program)
             self.run(program, context)
+        return None
+
+
+def _refuse_activations(program: Program) -> None:
+    if names := [slot.tensor for slot in program.plan.of("activation")]:
+        raise DataError(f"quantizing the activations {listing(names)} needs data. Give some, or leave them in float.")
 
 
 def _doubt_heavy_tails(program: Program, context: Context) -> None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from qcompiler.fitting.placement import placed
 from qcompiler.ir.channels import ChannelGroup
 from qcompiler.ir.gates import is_gate, ramp_of

@@ -34,13 +34,15 @@ class RefitLayers(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         found = refitted_layers(program, context)
-        if not found:
+        if not found or context.is_out_of_time():
             return
         sampling = Sampling(self.samples, _FEWEST_ROWS, self.rows_per_column, 2 * self.block, _LAYER_BYTES, 1)
         sampler = Sampler(program, program, context, context.mode, sampling)
         sampled, before = sampler.rows([layer for layer, _ in found], program.plan.slots), program.plan.copy()
         for done, (layer, slot) in enumerate(found):
             context.progress(context.log.stage, done, len(found))
+            if context.is_out_of_time():
+                break
             if (rows := next(sampled)) is None:
                 context.log.declined(layer.name, "its float and quantized inputs cannot be paired")
                 continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from qcompiler import log
@@ -46,8 +47,9 @@ class Repair(Pass):
         context.log.suspects = [unit.suspect() for unit in noisiest]
         if context.config.has_floor:
             self._reach_floor(program, context)
-        elif not context.config.is_narrow:  # few bits are noisy all over the model
-            self._mend(program, context)
+        elif not (context.config.is_narrow or context.is_blind):  # few bits are noisy all over the model
+            with contextlib.suppress(_OutOfTimeError):
+                self._mend(program, context)
 
     def _mend(self, program: Program, context: Context) -> None:
         """The first look is verification's own, which then need not run again. It chooses no repair."""
@@ -55,7 +57,7 @@ class Repair(Pass):
         first = final.judge(final.outputs_once(emit(program, context.target), context.mode))
         lenience = _FAST_DB * (context.config.effort == "fast")
         doubt = 0 if context.original.is_small else min(sqnr_reach(first), self.good_db - self.poor_db)
-        if first.level_db + lenience + doubt >= self.good_db:
+        if first.level_db + lenience + doubt >= self.good_db or context.is_out_of_time():
             return
         check = _probe(context, context.data, least=8)
         quality, clinic = check.compare(context.session(program)), None
@@ -96,11 +98,14 @@ class Repair(Pass):
             if shortfall(quality, config) <= 0 and shortfall(judged, config, margin=-2) <= 0:
                 break
             clinic = clinic or _Clinic(Fitter(context, self), self.dominant / 3, chooser)
-            found = clinic.examine(program)
-            total = sum(each.error for each in found)
-            curable = [each for each in found if _may_touch(each.unit, program) and clinic.has_hope(each.unit)]
-            culprits = cheapest(program, curable, share_to_remove(missing, config, round) * total)
-            trial, done = clinic.treated(program, culprits, dear=True)
+            try:
+                found = clinic.examine(program)
+                total = sum(each.error for each in found)
+                curable = [each for each in found if _may_touch(each.unit, program) and clinic.has_hope(each.unit)]
+                culprits = cheapest(program, curable, share_to_remove(missing, config, round) * total)
+                trial, done = clinic.treated(program, culprits, dear=True)
+            except _OutOfTimeError:
+                break
             if not culprits:
                 break
             if done:
@@ -108,11 +113,7 @@ class Repair(Pass):
                 finished, quality, judged = self._finished(program, context)
                 best = min(best, quality, key=lambda each: shortfall(each, config))
         if shortfall(quality, config) > 0:
-            raise RequirementError(
-                f"the quality floor cannot be met on target '{context.target.name}'. The best reached, on "
-                f"{best.samples} held-out samples, is {standing(best, config)}. {blame(context.log)}"
-                "Lower the floor, or give more data."
-            )
+            raise _unmet(best, context)
         if clinic is not None and (thrifty := self._thrifty(program, context, clinic)) is not None:
             finished, judged = thrifty
         if shortfall(judged, config, margin=-2) > 0:
@@ -129,6 +130,8 @@ class Repair(Pass):
 
         def holds_without(tensors: list[str]) -> bool:
             nonlocal best
+            if context.is_out_of_time():
+                return False
             clinic.concessions.take_back((trial := serialize.copy(program)).plan, tensors)
             clinic.fitter.catch_up(trial, on_record=False)
             finished, quality, judged = self._finished(trial, context)
@@ -245,6 +248,20 @@ class _Clinic:
 Tried = dict[Finding, list[str]]  # with the tensors that are now quantized in each one's place
 
 
+class _OutOfTimeError(Exception):
+    """Ends a diagnosis between two runs. The repairs accepted so far stand."""
+
+
+def _unmet(best: Quality, context: Context) -> RequirementError:
+    where, advice = f"on target '{context.target.name}'", "give more data"
+    if context.log.cut_short:
+        where, advice = "within the time limit", "raise --time-limit"
+    return RequirementError(
+        f"the quality floor cannot be met {where}. The best reached, on {best.samples} held-out samples, is "
+        f"{standing(best, context.config)}. {blame(context.log)}Lower the floor, or {advice}."
+    )
+
+
 def _case(unit: Unit) -> tuple[str, int]:
     return unit.first.tensor, unit.first.format.bits
 
@@ -260,6 +277,8 @@ def _probe(context: Context, data: Dataset, least: int) -> Reference:
 
 def _diagnosis(context: Context, probe: Reference, resolution: float) -> Diagnosis:
     def advance(done: int) -> None:
+        if context.is_out_of_time():
+            raise _OutOfTimeError
         context.progress(f"{context.log.stage}: measuring quantizers", done, 0)
 
     return Diagnosis(probe, context.histograms, resolution, advance)

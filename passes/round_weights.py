@@ -35,7 +35,7 @@ class RoundWeights(Pass):
             slot, own = program.plan.slots[name], users[name]
             layer, moments = own[0]
             alike = [(each, m) for each, m in own if m.mean.shape == moments.mean.shape and m.blocks == moments.blocks]
-            if slot.quantizer is not None:
+            if slot.quantizer is not None and not context.is_out_of_time():
                 slot.integers = _round(layer, slot.quantizer, alike)
 
         largest_first = sorted(users, key=lambda name: -sizes[name])

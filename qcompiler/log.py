@@ -78,6 +78,7 @@ class Log:
     notes: list[str] = field(default_factory=list)
     warnings: dict[str, Kind] = field(default_factory=dict)  # by their text
     doubts: list[str] = field(default_factory=list)  # why the figures may be too high; the verdict gives them
+    cut_short: dict[str, None] = field(default_factory=dict)  # the stages that a time limit hurried, in order
     repairs: list[Repair] = field(default_factory=list)
     suspects: list[Suspect] = field(default_factory=list)
     usage: Usage | None = None

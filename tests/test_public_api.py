@@ -88,7 +88,7 @@ def of_class(name, kind, within=()):
 
 def of_result(name, function):
     """The class that a function returns, where it has no public name of its own."""
-    kind = function.__globals__.get(function.__annotations__.get("return"))
+    kind = inspect.unwrap(function).__globals__.get(function.__annotations__.get("return"))
     if not inspect.isclass(kind) or not kind.__module__.startswith("qcompiler") or kind.__name__ in qc.__all__:
         return {}
     facts = of_class(f"{name}()", kind)

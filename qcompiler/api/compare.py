@@ -16,14 +16,15 @@ from qcompiler.data import open_data
 from qcompiler.errors import ConfigError, DataError, ModelError
 from qcompiler.files import PathLike
 from qcompiler.ir.model import Array
-from qcompiler.job.job import Progress, silent
 from qcompiler.job.opening import open_job
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
 from qcompiler.job.runs import run_of
+from qcompiler.progress import ProgressOption, shows_progress, silent
 from qcompiler.report.comparison import Comparison
 
 
+@shows_progress
 def compare(
     model: object,
     quantized: onnx.ModelProto | Result | PathLike,
@@ -34,7 +35,7 @@ def compare(
     metrics: Mapping[str, Callable[[Array, Array], float]] | None = None,
     preprocess: Any = None,
     report: PathLike | None = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> Comparison:
     """Compare a quantized ONNX model, from any tool, with the float model, and find what causes its error.
 

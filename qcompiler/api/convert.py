@@ -13,24 +13,26 @@ from qcompiler.files import PathLike
 from qcompiler.fitting import runner
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Model
-from qcompiler.job.job import Job, Progress
+from qcompiler.job.job import Job
 from qcompiler.job.opening import completed, open_job
 from qcompiler.job.reporting import together
 from qcompiler.job.runnable import with_invented_data
 from qcompiler.job.verification import verify
 from qcompiler.passes.canonicalize import Canonicalize
+from qcompiler.progress import ProgressOption, shows_progress
 from qcompiler.qdq.saving import write_model
 
 _SAME_DB = 45.0  # float16 models move nearly this much just by computing in float32
 
 
+@shows_progress
 def convert(
     model: object,
     data: object | None = None,
     *,
     preprocess: Any = None,
     output: PathLike | None = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> onnx.ModelProto:
     """A float ONNX model in canonical form, BatchNormalization kept, checked against its source.
 

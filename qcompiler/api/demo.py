@@ -12,15 +12,16 @@ from qcompiler.files import PathLike
 from qcompiler.fitting.runner import run
 from qcompiler.frontends import input_specs
 from qcompiler.job.finishing import finish
-from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job
 from qcompiler.job.reporting import together
 from qcompiler.job.result import Result
+from qcompiler.progress import ProgressOption, shows_progress
 
 _ASSETS = Path(__file__).parents[1] / "assets"
 
 
-def demo(*, output: PathLike | None = None, progress: Progress | None = None) -> Result:
+@shows_progress
+def demo(*, output: PathLike | None = None, progress: ProgressOption = None) -> Result:
     """Quantize a depthwise Fashion-MNIST classifier. The report's score is top-1 on 1,000 test images."""
     config = resolve(None, {"preprocess": "unit"})
     test = _ASSETS / "fashion_test.npz"

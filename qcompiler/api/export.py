@@ -14,9 +14,9 @@ from qcompiler.errors import ConfigError, OutputError, suggestion
 from qcompiler.files import PathLike
 from qcompiler.ir.model import Model
 from qcompiler.job.exporting import to_imx500, to_litert
-from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job
 from qcompiler.job.reporting import together
+from qcompiler.progress import ProgressOption, shows_progress
 from qcompiler.report.deployment import Export
 
 
@@ -29,6 +29,7 @@ class _Format:
 _FORMATS = {"litert": _Format(".tflite", to_litert), "imx500": _Format(".onnx", to_imx500)}
 
 
+@shows_progress
 def export(
     model: object,
     output: PathLike,
@@ -37,7 +38,7 @@ def export(
     io: str | None = None,
     data: object | None = None,
     preprocess: Any = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> Export:
     """Write a QDQ model from any tool, or a float one, in a runtime's own format, with the same integers and scales.
 

@@ -9,10 +9,10 @@ from qcompiler import documents
 from qcompiler.errors import DataError
 from qcompiler.extras import require
 from qcompiler.files import PathLike
-from qcompiler.job.job import Progress
 from qcompiler.job.refining import checkpoint_of
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Outcome
+from qcompiler.progress import ProgressOption, shows_progress
 from qcompiler.report.training import TrainingReport
 from qcompiler.training_options import FinetuneOptions
 
@@ -21,6 +21,7 @@ class Finetuned(Outcome[TrainingReport]):
     """A verified model that is no worse than the one that was given, and the report on its training."""
 
 
+@shows_progress
 def finetune(
     model: object,
     data: object,
@@ -32,7 +33,7 @@ def finetune(
     checkpoint: PathLike | None = None,
     device: object = "cpu",
     preprocess: Any = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     **options: Any,
 ) -> Finetuned:
     """Train a QDQ or float model on the labels in `data`, on the outputs of a float `teacher`, or on both.

@@ -14,13 +14,13 @@ from qcompiler.fitting import runner
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array
 from qcompiler.ir.ops import QUANTIZERS
-from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Outcome
 from qcompiler.job.runs import run_of
 from qcompiler.job.split import Share, Split
 from qcompiler.passes.canonicalize import Canonicalize
+from qcompiler.progress import ProgressOption, shows_progress
 from qcompiler.pruning.options import Options
 from qcompiler.pruning.pruner import Pruner
 from qcompiler.pruning.verification import report_on
@@ -33,6 +33,7 @@ class Pruned(Outcome[PruningReport]):
     """A verified float model with fewer channels, and the report on it."""
 
 
+@shows_progress
 def prune(
     model: object,
     data: object,
@@ -47,7 +48,7 @@ def prune(
     preprocess: Any = None,
     output: PathLike | None = None,
     report: PathLike | None = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> Pruned:
     """Remove whole channels and attention heads until the model is within `keep`, and refit what is left.
 
@@ -79,7 +80,7 @@ def open_pruner(
     data: object,
     options: Options,
     settings: Mapping[str, Any],
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     files: Files | None = None,
 ) -> Pruner:
     """Read and check everything that can be, before any long work. `settings` are options of `Config`."""

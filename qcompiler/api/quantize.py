@@ -20,21 +20,24 @@ from qcompiler.ir.program import Program
 from qcompiler.job.context import Pass
 from qcompiler.job.deployment import refuse_undeployable
 from qcompiler.job.finishing import finish
-from qcompiler.job.job import Job, Progress
+from qcompiler.job.job import Job
 from qcompiler.job.opening import open_job, with_vouching
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.result import Result
+from qcompiler.job.runnable import with_invented_data
 from qcompiler.job.saved_config import config_text
 from qcompiler.job.sharding import ranks_for, shared
 from qcompiler.passes.refuse_ops import RefuseOps
+from qcompiler.progress import ProgressOption, shows_progress
 from qcompiler.synthesis.opening import is_synthetic, open_synthetic_job
 
 ConfigLike = Config | Mapping[str, Any] | PathLike | None
 
 
+@shows_progress
 def quantize(
     model: object,
-    data: object,
+    data: object = None,
     *,
     config: ConfigLike = None,
     pipeline: Sequence[Pass] | None = None,
@@ -42,24 +45,26 @@ def quantize(
     report: PathLike | None = None,
     tensorboard: PathLike | None = None,
     save_config: PathLike | None = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     **options: Any,
 ) -> Result:
     """Compile a float model into a verified QDQ ONNX model.
 
     `model` is a path, an `onnx.ModelProto`, a `torch.nn.Module` or a `keras.Model`, and is not changed. `data` holds
-    the samples to calibrate on. `options` are the fields of `Config` (`target`, `weight_bits`, `min_sqnr`, ...), and
-    override `config`. `pipeline` replaces the list of passes. `progress` is called with a stage's name, its steps done,
-    and their total. `output` is a file for the model, `save_config` one for `result.config`, and `report` a folder for
+    the samples to calibrate on, which weights alone (`activation_bits="float"`) can do without. `options` are the
+    fields of `Config` (`target`, `weight_bits`, `min_sqnr`, ...), and override `config`. `pipeline` replaces the list
+    of passes. Progress is drawn in a terminal or a notebook, unless `progress` is False, or a function: that is called
+    with a stage's name, its steps done, and their total.
+    `output` is a file for the model, `save_config` one for `result.config`, and `report` a folder for
     `report.json` and `index.html`: all are checked before the work starts, and replaced together. `tensorboard` is a
     folder for event files. Under torchrun, every process must make the same call: they share the work, all get the
     result, and only the first writes.
     With `data="synthetic"`, the samples are made from the model, as `synthesize` does. An `output` named .tflite is
     written for LiteRT, and makes `litert` the default target.
     """
-    if data is None:
-        raise DataError("quantizing needs data: a few hundred samples like those that the model will see.")
     settings = resolve(config, options)
+    if data is None:
+        _refuse_without_data(settings, has_page=report is not None or tensorboard is not None)
     if is_tflite(output) and "target" not in settings.model_fields_set:
         settings = resolve(settings, {"target": "litert"})
     if options.get("io") is not None and output is not None and not is_tflite(output):
@@ -79,7 +84,7 @@ def quantize(
                 details = Detailing(report, tensorboard, files)
             opener = open_synthetic_job if is_synthetic(data) else partial(open_job, may_cut=True)
             program, job = opener(model, data, settings, progress, files)
-            job = with_vouching(job)
+            job = with_invented_data(job) if data is None else with_vouching(job)
             if details is not None:
                 details.follow(job, program)
             result = shared(job, ranks, partial(_compile, steps, program, details and details.stage))
@@ -94,6 +99,23 @@ def quantize(
         result._write_config(save_config, files)
         result._write(output, files)
     return result
+
+
+def _refuse_without_data(config: Config, has_page: bool) -> None:
+    if config.activation_bits != "float":
+        raise DataError(
+            "quantizing needs data: a few hundred samples like those that the model will see. Give --data, or "
+            "--activation-bits float to quantize the weights alone."
+        )
+    needs = {
+        "a quality floor": config.has_floor,
+        "a search for widths": config.searches and config.widths is None,
+        "--effort max": config.effort == "max",
+        'the range search "hessian"': config.searches_by_hessian,
+        "a report": has_page,
+    }
+    for what in (what for what, is_asked in needs.items() if is_asked):
+        raise DataError(f"{what} needs data. Give --data, or do without it.")
 
 
 def _compile(steps: Sequence[Pass], program: Program, watch: Any, job: Job) -> Result:

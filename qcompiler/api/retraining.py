@@ -18,9 +18,9 @@ from qcompiler.files import Files, PathLike
 from qcompiler.fitting import runner
 from qcompiler.frontends import input_specs
 from qcompiler.job.context import Pass
-from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job, with_vouching
 from qcompiler.job.reporting import together
+from qcompiler.progress import ProgressOption, shows_progress
 from qcompiler.qdq.saving import write_model
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def to_torch(
     return module
 
 
+@shows_progress
 def prepare_qat(
     model: object,
     data: object,
@@ -59,7 +60,7 @@ def prepare_qat(
     activation_training: str = "lsq",
     config: ConfigLike = None,
     pipeline: Sequence[Pass] | None = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     **options: Any,
 ) -> QuantizedModule:
     """Compile a float model as `quantize` does, with the same options, into a module for quantization-aware training.

@@ -10,16 +10,17 @@ from qcompiler.config import Config, resolve
 from qcompiler.errors import ConfigError, DataError
 from qcompiler.files import PathLike
 from qcompiler.fitting import runner
-from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job, with_vouching
 from qcompiler.job.reporting import together, write_report
 from qcompiler.job.runs import run_of
+from qcompiler.progress import ProgressOption, shows_progress
 from qcompiler.report.frontier import Sweep
 from qcompiler.sweeping import swept
 
 _MOST_POINTS = 99
 
 
+@shows_progress
 def sweep(
     model: object,
     data: object,
@@ -28,7 +29,7 @@ def sweep(
     models: PathLike | None = None,
     report: PathLike | None = None,
     config: ConfigLike = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     **options: Any,
 ) -> Sweep:
     """Compile at `points` budgets, from the least that the candidate widths allow to the most.

@@ -11,12 +11,13 @@ from qcompiler.config import resolve
 from qcompiler.data import Preprocess
 from qcompiler.errors import ConfigError, OutputError
 from qcompiler.files import PathLike
-from qcompiler.job.job import Progress
 from qcompiler.job.reporting import together
+from qcompiler.progress import ProgressOption, shows_progress
 from qcompiler.synthesis.maker import SAMPLES, Options, Synthesis, SyntheticData
 from qcompiler.synthesis.saving import PICTURES, save_contact_sheet, save_samples
 
 
+@shows_progress
 def synthesize(
     model: object,
     samples: int = SAMPLES,
@@ -30,7 +31,7 @@ def synthesize(
     device: str = "cpu",
     output: PathLike | None = None,
     contact_sheet: PathLike | None = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> SyntheticData:
     """Make calibration data with no real samples: a dict of arrays, by input name, that `quantize` takes as it is.
 

@@ -29,8 +29,8 @@ def demo(
 
 def quantize(
     model: opt.ModelPath,
-    data: opt.DataOrSynthetic,
     output: opt.Output,
+    data: opt.DataOrSynthetic = None,
     target: opt.TargetName = None,
     weight_bits: Annotated[
         str | None, Option(metavar="N|2,4,8|float", help="The width of weights, or candidates. [default: 8]")
@@ -58,7 +58,7 @@ def quantize(
         str | None,
         Option(metavar="fast|standard|max", help="fast rounds to nearest; max adds gradients. [default: standard]"),
     ] = None,
-    time_limit: Annotated[str | None, Option(metavar="SECONDS", help="Fit --effort max into this time.")] = None,
+    time_limit: opt.TimeLimit = None,
     device: Annotated[
         str | None, Option(metavar="cpu|cuda", help="For statistics and gradients. [default: cpu]")
     ] = None,

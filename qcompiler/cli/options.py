@@ -14,7 +14,12 @@ ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2, .ker
 _DATA = "An .npz or .npy file, or a folder of images, of arrays or of ONNX test data sets."
 Data = Annotated[Path, Option("--data", metavar="DATA", help=_DATA)]
 DataOrSynthetic = Annotated[  # not a Path, which would turn ./synthetic into synthetic
-    str, Option("--data", metavar="DATA|synthetic", help=f"{_DATA} 'synthetic' makes samples from the model alone.")
+    str | None,
+    Option(
+        "--data",
+        metavar="DATA|synthetic",
+        help=f"{_DATA} 'synthetic' makes samples from the model alone. With --activation-bits float, none is needed.",
+    ),
 ]
 MaybeData = Annotated[Path | None, Option("--data", metavar="DATA", help=_DATA)]
 Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the model.")]

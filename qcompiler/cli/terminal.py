@@ -16,6 +16,7 @@ import typer
 
 from qcompiler import errors, interrupts
 from qcompiler.errors import printable
+from qcompiler.progress import Progress, bar, stage_title
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,7 +91,7 @@ class _Warnings(logging.Handler):
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str, int, int], None]]:
+def progress() -> Iterator[Progress]:
     """A callback that draws a bar on a terminal, and elsewhere writes a line for each stage."""
     if not sys.stderr.isatty():
         seen: set[str] = set()
@@ -98,20 +99,9 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
         def announce(stage: str, done: int, total: int) -> None:
             if stage not in seen:
                 seen.add(stage)
-                say(f"{stage.replace('_', ' ')} ...", sys.stderr)
+                say(f"{stage_title(stage)} ...", sys.stderr)
 
         yield announce
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), TextColumn("{task.description:<24}", markup=False), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None)
-
-        def draw(stage: str, done: int, total: int) -> None:
-            bar.update(
-                task, description=printable(stage.replace("_", " ")), completed=done if total else 0, total=total or 1
-            )
-
+    with bar() as draw:
         yield draw

@@ -25,7 +25,7 @@ from qcompiler.ir.ops import INTEGER_LAYERS
 from qcompiler.ir.opsets import upgrade
 from qcompiler.ir.program import Program
 from qcompiler.job.float32 import use_float32
-from qcompiler.job.job import Job, Progress, silent
+from qcompiler.job.job import Job
 from qcompiler.job.verification import judged
 from qcompiler.log import listing
 from qcompiler.measure.errors import decibels
@@ -33,6 +33,7 @@ from qcompiler.measure.original import Original
 from qcompiler.measure.quality import Reference
 from qcompiler.passes.canonicalize import Canonicalize
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
+from qcompiler.progress import ProgressOption, silent
 from qcompiler.qdq import metadata
 from qcompiler.qdq.counterparts import Pool
 from qcompiler.qdq.lift import lift
@@ -53,7 +54,7 @@ def compare_models(
     samples: int = 32,
     metrics: Metrics | None = None,
     findings: bool = True,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> Comparison:
     """Compare two models that have the same inputs and outputs (see `conformed`), and that the runtime loads.
 

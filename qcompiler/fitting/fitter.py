@@ -8,8 +8,8 @@ from dataclasses import replace
 from qcompiler.ir import serialize
 from qcompiler.ir.program import Program
 from qcompiler.job.context import Context, Pass
-from qcompiler.job.job import silent
 from qcompiler.log import Log
+from qcompiler.progress import silent
 
 
 class Fitter:
@@ -22,8 +22,8 @@ class Fitter:
         self.earlier = [step for step in steps[start:at] if step.runs_as != "once"]
         self.later = [step for step in steps[at + 1 :] if step.runs_as in ("fit", "finish")]
         self.context = context
-        # What is only tried stays off the record, and is held to no floor by the passes themselves.
-        unbound = context.config.model_copy(update={"min_sqnr": None, "max_drop": None})
+        # What is only tried stays off the record, and is held to no floor or time limit by the passes themselves.
+        unbound = context.config.model_copy(update={"min_sqnr": None, "max_drop": None, "time_limit": None})
         self.aside = replace(context, config=unbound, log=Log(context.log.stage), progress=silent)
 
     def catch_up(self, program: Program, on_record: bool = True) -> None:

@@ -28,7 +28,7 @@ def refitted_layers(program: Program, context: Context) -> list[tuple[Layer, Slo
     """
     gating = {layer.name for layer in ramps(program)}
     coarse = any(slot.format.bits < 7 for slot in program.plan.of("weight", "activation"))
-    if not (coarse or gating) or context.config.effort == "fast" or is_random(context.source):
+    if not (coarse or gating) or context.config.effort == "fast" or context.is_blind or is_random(context.source):
         return []
     found = [(layer, slot) for layer, slot in weighted_layers(program) if layer.name not in gating]
     return [pair for pair in found if pair[0].node.owner is program.graph and len(pair[0].weight.outputs) == 1]

@@ -81,7 +81,7 @@ class Sampler:
 
     def __init__(self, original: Program, changed: Program, job: Job, mode: Mode, sampling: Sampling) -> None:
         sample_bytes = sum(array.nbytes for array in next(job.data.batches(1)).feeds.values())
-        self.data = job.data.sample(min(sampling.samples, max(8, _INPUT_BYTES // max(sample_bytes, 1))))
+        self.data = job.affordable(job.data.sample(min(sampling.samples, max(8, _INPUT_BYTES // max(sample_bytes, 1)))))
         self.batch_size, self.sampling, self.original = min(job.batch_size, 4), sampling, Slicer(original)
         batches = list(self.data.batches(self.batch_size))
         self.stepper = Stepper(Slicer(changed), (batch.feeds for batch in batches), changed.plan, mode)

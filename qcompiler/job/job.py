@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,7 @@ from qcompiler.job.split import MOST_SAMPLES, Split
 from qcompiler.log import Log
 from qcompiler.measure.original import Original
 from qcompiler.measure.quality import Reference
+from qcompiler.progress import Progress, silent
 from qcompiler.qdq.emit import emit
 from qcompiler.runtime.observe import Collector, Mergeable, observe
 from qcompiler.runtime.session import Mode, Session, sums_clip
@@ -34,13 +36,10 @@ from qcompiler.runtime.store import Store
 from qcompiler.targets.matching import Matcher
 from qcompiler.targets.schema import Target
 
-Progress = Callable[[str, int, int], None]  # (stage, steps done, steps in all); 0 in all where they are not counted
-
 _CHECKED_SAMPLES = 64
-
-
-def silent(stage: str, done: int, total: int) -> None:
-    """The progress of work that nobody watches."""
+_WORKING_SHARE = 0.85  # of a time limit: the rest is for verifying and writing
+_OBSERVING_COST = 3.0  # of a run that feeds collectors, over a plain one
+_FEWEST_OBSERVED = 16
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,11 @@ class Job:
         if self.split is None:
             raise DataError(f"the pass '{self.log.stage}' needs calibration data. Give some.")
         return self.split
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether the only sample is made up, so that nothing may be learnt from it."""
+        return self.split is not None and self.split.made_up
 
     @cached_property
     def data(self) -> Dataset:
@@ -115,6 +119,27 @@ class Job:
         chosen = self.data.sample(count) if data is None else data.sample(MOST_SAMPLES)
         return self.original.reference(chosen, self.config.metric)
 
+    @property
+    def seconds_left(self) -> float:
+        limit = self.config.time_limit
+        return math.inf if limit is None else self.log.began + _WORKING_SHARE * limit - time.monotonic()
+
+    def is_out_of_time(self) -> bool:
+        """For work that can stop where it is. If it is to, the summary will say so."""
+        if is_out := self.seconds_left <= 0:
+            self.log.cut_short[self.log.stage] = None
+        return is_out
+
+    def affordable(self, data: Dataset) -> Dataset:
+        """As many of the samples as one run can observe in half of the time that is left."""
+        if self.config.time_limit is None or self.original.is_small:
+            return data
+        each = _OBSERVING_COST * self.original.seconds_per_sample(data)
+        if (count := max(_FEWEST_OBSERVED, int(self.seconds_left / 2 / each))) >= len(data):
+            return data
+        self.log.cut_short[self.log.stage] = None
+        return data.sample(count)
+
     def session(self, program: Program) -> Session:
         """The file that the program gives, as the target would run it."""
         return Session(emit(program, self.target), self.mode)
@@ -134,7 +159,9 @@ class Job:
 
     def observe(self, program: Program, wanted: Sequence[tuple[str, Collector]], data: Dataset | None = None) -> None:
         """Run the float program over the data once, and show each collector its tensor."""
-        data, done = self.data if data is None else data, 0
+        if not wanted:
+            return
+        data, done = self.affordable(self.data if data is None else data), 0
 
         def advance(samples: int) -> None:
             nonlocal done
@@ -148,9 +175,9 @@ class Job:
             else:
                 self.crew.merged(self, _observe_share, _merge_collectors, program, data, wanted, size)
 
-        if wanted and self.store is not None:
+        if self.store is not None:
             self.store.observed(serialize.write(program), data, wanted, gather)
-        elif wanted:
+        else:
             gather()
 
 

@@ -20,12 +20,13 @@ from qcompiler.ir.cutting import join
 from qcompiler.ir.model import Model
 from qcompiler.ir.opsets import downgrade, upgrade
 from qcompiler.ir.program import Program
-from qcompiler.job.job import Job, Progress, silent
+from qcompiler.job.job import Job
 from qcompiler.job.refining import check_torch, open_refinement
 from qcompiler.job.runnable import make_runnable
 from qcompiler.job.split import MOST_SAMPLES, Share, Split
 from qcompiler.log import Log
 from qcompiler.measure.original import Original
+from qcompiler.progress import ProgressOption, silent
 from qcompiler.qdq import metadata
 from qcompiler.qdq.lift import restore_dequantizers
 from qcompiler.runtime.session import SURE_OPSET, LoadError, Session, has_cuda, newest_opset
@@ -42,7 +43,7 @@ def open_job(
     model: object,
     data: object | None,
     config: Config,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
     files: Files | None = None,
     may_cut: bool = False,
 ) -> tuple[Program, Job]:

@@ -11,6 +11,7 @@ from qcompiler.config import Config
 from qcompiler.data import open_data
 from qcompiler.files import Files, PathLike
 from qcompiler.job.job import Job
+from qcompiler.log import listing
 
 _LATE = 1.05
 
@@ -53,9 +54,12 @@ def checkpoint_of(files: Files, named: PathLike | None) -> Path | None:
 
 def note_overrun(job: Job) -> None:
     limit, spent = job.config.time_limit, time.monotonic() - job.log.began
+    if job.log.cut_short:
+        job.log.note(f"The time limit cut short {listing(list(job.log.cut_short), 6)}. More may give a better result.")
     if limit is not None and spent > _LATE * limit:
+        other = ", or give --effort fast" * (job.config.effort != "fast")
         job.log.warn(
-            f"The compile took {spent:.3g} s, over its time limit of {limit:g} s: calibration and verification cannot "
-            f"be cut short. Give fewer samples{', or --effort fast' * (job.config.effort != 'fast')}.",
+            f"The compile took {spent:.3g} s, over its time limit of {limit:g} s: reading the model, a first fit "
+            f"and verification cannot be cut short. Raise it{other}.",
             "overrun",
         )

@@ -94,9 +94,9 @@ def with_invented_data(job: Job) -> Job:
             shape = [dim if isinstance(dim, int) else size if axis else 1 for axis, dim in enumerate(spec.shape or ())]
             feeds[spec.name] = (random.random(shape) if spec.dtype.kind == "f" else np.ones(shape)).astype(spec.dtype)
         try:
-            job = replace(job, split=Split(open_data([feeds]).bind(specs)))
+            job = replace(job, split=Split(open_data([feeds]).bind(specs), made_up=True))
             job.batch_size  # noqa: B018 - runs the model
         except (ModelError, DataError):
             continue
         return job
-    raise DataError("the model does not run on made-up input, so its conversion cannot be checked. Give it --data.")
+    raise DataError("the model does not run on made-up input, so the result cannot be checked. Give it --data.")

@@ -27,6 +27,7 @@ class Split:
     judging: Dataset | None = None  # held out, to choose among variants
     vouching: Dataset | None = None  # held out, for the figures of the result
     training: Dataset | None = None  # what gradients learn from, where the user gave other samples for that
+    made_up: bool = False  # good for shapes, and for seeing that a model runs
 
     def with_judging(self, share: float, seed: int) -> Split:
         fitting, judging = self.fitting.split(share, seed)

@@ -11,7 +11,7 @@ from qcompiler.ir.model import Model, graphs
 from qcompiler.job.job import Job
 from qcompiler.measure.floors import blame
 from qcompiler.measure.quality import Quality, Reference
-from qcompiler.measure.verdict import GOOD_DB, Verdict, Way, verdict_on
+from qcompiler.measure.verdict import GOOD_DB, Verdict, Way, verdict_on, verdict_without_data
 from qcompiler.report.records import figures_of, remarks_of
 from qcompiler.runtime.session import Mode, Session
 from qcompiler.runtime.speed import SLOWER, latencies_ms
@@ -37,16 +37,19 @@ class Verified:
         """Those of a `Measured` report, with the verdict, and all that the log has by now."""
         job = self.job
         quality, config = self.quality, job.config
-        is_safe = quality.level_db >= GOOD_DB and quality.samples >= FEW_SAMPLES and not config.is_narrow
-        if job.samples.held_out is None and not is_safe:
-            job.log.doubts.append("The figures are from samples that it was fitted on: too few to hold any out.")
-        own = {
-            "verdict": judged(self.quality, job, way),
+        own: dict[str, Any] = {
             "target": job.target.name,
             "held_out": job.samples.held_out is not None,
             "seconds": dict(job.log.seconds),
         }
-        return own | figures_of(self.quality) | remarks_of(job.log)
+        if job.is_blind:
+            job.log.warn(str(verdict := verdict_without_data(quality, blame(job.log))), verdict.kind)
+            unmeasured = {"verdict": verdict, "samples": 0, "outputs": (), "score": None, "float_score": None}
+            return own | unmeasured | remarks_of(job.log)
+        is_safe = quality.level_db >= GOOD_DB and quality.samples >= FEW_SAMPLES and not config.is_narrow
+        if job.samples.held_out is None and not is_safe:
+            job.log.doubts.append("The figures are from samples that it was fitted on: too few to hold any out.")
+        return own | {"verdict": judged(self.quality, job, way)} | figures_of(self.quality) | remarks_of(job.log)
 
 
 def judged(quality: Quality, job: Job, way: Way | None = None) -> Verdict:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import timeit
 from collections.abc import Hashable
 
 from qcompiler.data import Dataset
@@ -20,6 +21,7 @@ class Original:
         self.model = model
         self._session: Session | None = None
         self._batch_size: int | None = None
+        self._seconds: float | None = None
         self._references: dict[Hashable, Reference] = {}
 
     @property
@@ -61,6 +63,13 @@ class Original:
             sizes = [sum(getattr(each, "size", 0) for run in runs for each in run) for runs in (singles, together)]
             self._batch_size = _BATCH if together and sizes[0] == sizes[1] else 1
         return self._batch_size
+
+    def seconds_per_sample(self, data: Dataset) -> float:
+        """Of the quicker of two runs, as a session's first is slow."""
+        if self._seconds is None:
+            session, batch = self.session(), next(data.batches(1))
+            self._seconds = min(timeit.repeat(lambda: session.run(batch.feeds), repeat=2, number=1)) / batch.size
+        return self._seconds
 
     def reference(self, data: Dataset, metric: Metric | None = None) -> Reference:
         if (key := (data.origin, data.numbers.tobytes(), id(metric))) not in self._references:

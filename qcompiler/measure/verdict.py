@@ -53,6 +53,15 @@ def verdict_on(quality: Quality, doubts: Sequence[str] = (), way: Way = "floor",
     )
 
 
+def verdict_without_data(made_up: Quality, blame: str) -> Verdict:
+    """Made-up input shows that a model runs, and hardly how well: it decides nothing."""
+    reason = "No data was given, so accuracy was not measured."
+    if made_up.worst_db is not None:
+        reason += f" On made-up input the worst output has {made_up.worst_db:.0f} dB, and real input will differ."
+    step = "Give --data, which also rounds the weights better, or run `qcompiler compare` on real samples."
+    return Verdict("check it", f"{reason} {blame}".rstrip(), step, kind="undecided")
+
+
 def _findings(output: OutputQuality) -> Iterator[tuple[int, str, bool]]:
     """For each measure that suits the output: a rank in `_LEVELS`, the figure, and whether more samples could tell."""
     level, varied = output.worst_channels_db, output.varied_db

@@ -76,6 +76,8 @@ class Measured(Paged):
 
     @property
     def _samples(self) -> str:
+        if not self.samples:
+            return "made-up input"
         return f"{self.samples} {'held-out' if self.held_out else 'calibration'} samples"
 
     def _quality(self) -> Rows:

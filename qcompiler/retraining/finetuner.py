@@ -17,10 +17,11 @@ from qcompiler.frontends import is_onnx
 from qcompiler.interpreter.batches import Batches
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Model
-from qcompiler.job.job import Job, Progress
+from qcompiler.job.job import Job
 from qcompiler.job.opening import open_job
 from qcompiler.job.split import Share
 from qcompiler.job.verification import verdict_after_training
+from qcompiler.progress import ProgressOption
 from qcompiler.report.training import TrainingReport
 from qcompiler.retraining.modules import broken_rules, float_program, lifted, target_of, trainable, verified
 from qcompiler.runtime.validation import validate
@@ -54,7 +55,7 @@ class Finetuner:
         data: object,
         teacher: object | None,
         preprocess: Any,
-        progress: Progress | None,
+        progress: ProgressOption,
         files: Files,
     ) -> None:
         settings, config = self.settings, resolve(None, {"preprocess": preprocess})

@@ -27,8 +27,16 @@ _TINY = 1e-15
 
 
 class Refiner:
-    def __init__(self, choices: Choices, costs: Array, measure: Callable[[Pick], float], seed: int) -> None:
-        self.choices, self.costs, self._measure = choices, costs, measure
+    def __init__(
+        self,
+        choices: Choices,
+        costs: Array,
+        measure: Callable[[Pick], float],
+        seed: int,
+        stops: Callable[[], bool] = bool,
+    ) -> None:
+        """Once `stops` says so, no more is tried than is needed for an answer."""
+        self.choices, self.costs, self._measure, self._stops = choices, costs, measure, stops
         self.errors: dict[Pick, float] = {}
         self._random = np.random.default_rng(seed)
         # The unknowns that each option's factor is made of. One more cost stands for all that is not searched.
@@ -49,7 +57,7 @@ class Refiner:
         `trust` is the part, in decibels, of the gap between a measurement and its estimate that later passes close.
         """
         uniforms = sorted(self.choices.uniforms(limits), key=lambda pick: self.costs[list(pick)].sum())
-        if first == self.choices.widest:
+        if first == self.choices.widest or self._stops():
             return first
         # With nothing under the uniform width, the estimates are at their most reliable.
         above = (solve(self.choices, self.costs, limits, pick) for pick in uniforms[:1])
@@ -57,6 +65,8 @@ class Refiner:
         for pick in picks:
             self.error(pick)
         for _ in range(trials):
+            if self._stops():
+                break
             proposals = (solve(self.choices, self.corrected(daring), limits) for daring in (False, True, True))
             if (new := next((pick for pick in proposals if pick is not None and pick not in picks), None)) is None:
                 break
@@ -81,6 +91,8 @@ class Refiner:
         if low >= high or passes(least):
             return min(best, least, key=lambda pick: choices.used(size, pick))
         for _ in range(steps):
+            if self._stops():
+                break
             middle = math.sqrt(low * high)
             pick = solve(choices, self.corrected(), [replace(size, limit=middle)])
             if pick is not None and passes(pick):

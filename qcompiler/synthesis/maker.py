@@ -24,10 +24,10 @@ from qcompiler.files import Files
 from qcompiler.fitting import runner
 from qcompiler.frontends import input_specs
 from qcompiler.ir.model import Array
-from qcompiler.job.job import Progress
 from qcompiler.job.opening import open_job
 from qcompiler.job.split import Split
 from qcompiler.passes.canonicalize import Canonicalize
+from qcompiler.progress import ProgressOption
 from qcompiler.report.tables import labelled
 from qcompiler.synthesis.inputs import Range, check_inputs, form_of, shapes_of
 
@@ -75,7 +75,7 @@ class Synthesis:
         model: object,
         config: Config,
         options: Options,
-        progress: Progress | None,
+        progress: ProgressOption,
         files: Files,
     ) -> None:
         extras.require("torch", "synthesizing data")

@@ -10,8 +10,9 @@ from qcompiler.data import open_data
 from qcompiler.errors import DataError
 from qcompiler.files import Files
 from qcompiler.ir.program import Program
-from qcompiler.job.job import Job, Progress
+from qcompiler.job.job import Job
 from qcompiler.job.opening import open_job
+from qcompiler.progress import ProgressOption
 from qcompiler.synthesis.maker import Options, Synthesis, SyntheticData
 
 _SYNTHESIS_SHARE = 0.6  # of a compile's time limit
@@ -23,7 +24,7 @@ def is_synthetic(data: object) -> bool:
 
 
 def open_synthetic_job(
-    model: object, data: object, config: Config, progress: Progress | None, files: Files
+    model: object, data: object, config: Config, progress: ProgressOption, files: Files
 ) -> tuple[Program, Job]:
     """`open_job`, for `data` that `is_synthetic`: made here, unless `synthesize` has made it."""
     began, maker = time.monotonic(), None
