@@ -29,6 +29,7 @@ from qcompiler.runtime.statistics import Channels, Patches
 
 _FEEDBACK = 0.3
 _CLIP_MARGIN = 1.1
+_MORE_FOR_OUTLIERS = 1.6  # times the samples
 _FAINT = 0.1  # of a layer's mean output: a channel under it may be all but unused
 _PATCH_ELEMENTS = 1 << 19
 
@@ -82,6 +83,9 @@ class BalanceChannels(Pass):
             seen = {name: channels[name, axis] for name, axis in _watched(group, placed).items()}
             known = all(sink.name in rows and np.isfinite(rows[sink.name]).all() for sink in group.sinks)
             if known and all(each.usable and len(each.low) == group.sinks[0].in_channels for each in seen.values()):
+                if shared is not None and shared.rest and group.closed and not group.clips:
+                    # Gains fitted to the very samples that set the range make it look tighter than it is in use.
+                    seen = {name: each.halved() for name, each in seen.items()}
                 extents = {name: Extent(c.low, c.high, c.growth, len(context.data)) for name, c in seen.items()}
                 for ramp in group.ramps:
                     if (extent := extents.get(ramp.input.name)) is not None:
@@ -104,7 +108,7 @@ class BalanceChannels(Pass):
             return None
         if calibrate is None or not between or not may_stop_early(placed, context):
             return None
-        return calibrate.gathering(placed, context, more=2 if _are_mostly_open(groups) else 1)
+        return calibrate.gathering(placed, context, more=_MORE_FOR_OUTLIERS if _are_mostly_open(groups) else 1)
 
     def _samples(self, groups: list[ChannelGroup], context: Context) -> int:
         """Few will do, unless a gain could push rare values into a Clip, gates often shut, or a Mul may pay."""

@@ -26,12 +26,12 @@ class Calibrate(Pass):
     needed_as = "foundation"
 
     block: int = 1152  # the widest covariance that is kept whole
-    samples: int = 64  # that a plain compile of a large model reads first; it reads on unless they have settled
+    samples: int = 80  # that a plain compile of a large model reads first; it reads on unless they have settled
 
-    def gathering(self, program: Program, context: Context, more: int = 1) -> Gathering:
+    def gathering(self, program: Program, context: Context, more: float = 1) -> Gathering:
         """The compile's one. A pass that runs the model before this one may begin it, on `more` times the samples."""
         if self.name not in context.cache:
-            count = more * self.samples // (2 if context.config.effort == "fast" else 1)
+            count = round(more * self.samples) // (2 if context.config.effort == "fast" else 1)
             short = may_stop_early(program, context)  # whose fewer rows bear out narrower covariances
             whole = Gathering(context.data, None, self.block)
             context.cache[self.name] = Gathering.of(context.data, count, 2 * self.block // 3) if short else whole

@@ -22,22 +22,31 @@ class Channels:
         self.axis, self.count, self.samples = axis, 0, 0
         self.total: Array = np.zeros(())
         self._extremes: list[Array] = []  # of shape (sample, 2, channel): minus the minimum, and the maximum
+        self._of_even: list[Array] = []  # the same, of every other sample
 
     def update(self, x: Array, first: int = 0) -> None:
         x = x.reshape((1,) * max(0, 1 - self.axis - x.ndim) + x.shape)
         x = x.reshape(len(x), math.prod(x.shape[1 : self.axis]), x.shape[self.axis], -1)
         ends = (x[..., 0].min(1), x[..., 0].max(1)) if x.shape[3] == 1 else (x.min(3).min(1), x.max(3).max(1))
         self._extremes.append(np.stack([-ends[0], ends[1]], 1))
+        self._of_even.append(self._extremes[-1][first % 2 :: 2])
         if len(self._extremes) > 2 * self._KEPT:
-            self._extremes = [self._ranked()]
+            self._extremes, self._of_even = [self._ranked()], [self.halved()._ranked()]
         self.total = self.total + np.einsum("nacp->nc", x).sum(0, np.float64)
         self.count += x.size // x.shape[2]
         self.samples += len(x)
 
     def merge(self, other: Channels) -> None:
         self._extremes += other._extremes
+        self._of_even += other._of_even
         self.total = self.total + other.total
         self.count, self.samples = self.count + other.count, self.samples + other.samples
+
+    def halved(self) -> Channels:
+        """The extremes of every other sample."""
+        half = Channels(self.axis)
+        half._extremes, half.samples = self._of_even, math.ceil(self.samples / 2)
+        return half
 
     def _ranked(self) -> Array:
         return np.sort(np.concatenate(self._extremes), 0)[-self._KEPT :]
