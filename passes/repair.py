@@ -213,7 +213,7 @@ class _Clinic:
                 program = trial if len(healed) == len(tried) else self._tried(program, remedy, healed)[0]
                 done += [self._record(program, each, remedy) for each in healed]
                 for each in healed:
-                    self.concessions.record(each.unit.first.tensor, self._written[each], remedy.free)
+                    self.concessions.record(each.unit.first.tensor, self._written[each], remedy.free or remedy.stands)
                 culprits = [each for each in culprits if each not in healed]
         self.incurable |= {_case(each.unit) for each in culprits}
         return program, done

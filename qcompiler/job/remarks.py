@@ -23,7 +23,7 @@ def remark(model: Model, program: Program, verified: Verified, layers: list[Laye
     remark_on_size(program, job, model.nbytes)
     is_told = job.config.races_float and not any(limit.key == "latency" for limit in log.limits)
     if verified.is_slower and program.plan.slots and not is_told:
-        reason, kind = _why_slower(layers, verified.float_latency_ms or 0)
+        reason, kind = _why_slower(layers, verified.float_latency_ms or 0, program.plan.folded)
         if job.config.races_float:
             reason = "The budget latency=float goes by its own timing, and the machine may have been busy since."
         elif job.target.runtime.float_fallback and not any(limit.key == "latency" for limit in log.limits):
@@ -72,9 +72,9 @@ def _why_float(program: Program, node: Node, source: Slot | None, weight: Slot |
     return f"its {'input is' if weight or not weight_indices(node) else 'weights are'} not quantized"
 
 
-def _why_slower(layers: list[LayerReport], float_latency: float) -> tuple[str, Kind]:
+def _why_slower(layers: list[LayerReport], float_latency: float, folded: set[str]) -> tuple[str, Kind]:
     if float_latency < 0.2:
         return "The model is so small that converting to integers and back costs more than they save.", "no_gain"
-    if any(layer.weights and not layer.integer_kernel for layer in layers):
+    if any(layer.weights and not layer.integer_kernel and layer.name not in folded for layer in layers):
         return "Layers that run in float dequantize their weights on every run.", "slower"
     return "Its layers are too narrow, or too often interrupted by float ops, for integer kernels to pay.", "slower"

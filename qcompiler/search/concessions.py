@@ -25,13 +25,13 @@ def written_since(before: dict[Entry, Choice], plan: Plan) -> dict[Entry, Choice
 
 @dataclass
 class Concessions:
-    """The entries that each tensor's repairs set. Those of a free repair are never taken back."""
+    """The entries that each tensor's repairs set. Those of a repair that `stands` are never taken back."""
 
     by_tensor: dict[str, set[Entry]] = field(default_factory=dict)
     _first: dict[Entry, Choice | None] = field(default_factory=dict)  # what each was before any concession
 
-    def record(self, tensor: str, written: dict[Entry, Choice | None], free: bool) -> None:
-        if free:
+    def record(self, tensor: str, written: dict[Entry, Choice | None], stands: bool) -> None:
+        if stands:
             self.by_tensor = {name: own for name, own in self.by_tensor.items() if own.isdisjoint(written)}
             self._first = {entry: was for entry, was in self._first.items() if entry not in written}
         else:

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompiler.fitting.choices import leave_in_float, ruled
+from qcompiler.ir.gates import ramp_of
 from qcompiler.ir.layers import LINEAR, Layer, along
 from qcompiler.ir.plan import Choice, Search, Slot
-from qcompiler.ir.program import Program, kind, producer
+from qcompiler.ir.program import Node, Program, Tensor, kind, producer
 from qcompiler.job.context import Context
 from qcompiler.runtime.statistics import Channels
 
 _SAMPLES = 64
+_STEM_NODES, _IMAGE_CHANNELS = 12, 4  # at most
 _ONE_IN = 10_000  # of a feature map's values may be clipped
 
 
@@ -26,6 +28,7 @@ class Remedy:
     apply: Callable[[Program, Context, list[Slot]], list[str] | None]
     free: bool = False  # keeps every width and every integer kernel
     rare: bool = False  # seldom helps, so it is tried only on a quantizer that stands out
+    stands: bool = False  # gains speed too, so it is never taken back
 
 
 def _choose(program: Program, slots: list[Slot], choice: Choice) -> list[str]:
@@ -133,6 +136,38 @@ def _float(program: Program, context: Context, slots: list[Slot]) -> list[str] |
     return [slot.tensor for slot in slots]
 
 
+def _float_stem(program: Program, context: Context, slots: list[Slot]) -> list[str] | None:
+    """An image's first layer is too narrow to pay for converting to integers and back, were it left alone on them."""
+    plan, first = program.plan, slots[0]
+    if context.target.runtime.engine != "onnxruntime" or first.role != "activation" or len(slots) > 1:
+        return None
+    tensor = program.tensors()[first.tensor]
+    nodes = _stem_before(program, tensor)
+    if not nodes or any(node.name in plan.selected for node in nodes) or plan.adopted:
+        return None
+    if (done := _float(program, context, slots)) is not None:
+        plan.choices.update({node.name: Choice(activation_bits="float") for node in nodes})
+        readers = [node for node in tensor.outputs if first.seen_by(node.name)]
+        plan.folded |= {node.name for node in (*nodes, *readers) if kind(node) == "Conv"}
+    return done
+
+
+def _stem_before(program: Program, tensor: Tensor) -> list[Node]:
+    """All that makes the tensor, if that is a Conv on a few channels and its activation, and serves nothing else."""
+    nodes: dict[str, Node] = {}
+    pending = [tensor]
+    while pending and len(nodes) <= _STEM_NODES:
+        if (node := producer(pending.pop())) is not None and node.name not in nodes:
+            nodes[node.name] = node
+            pending += node.inputs
+    found = (Layer.of(program, node) for node in nodes.values())
+    layers = [layer for layer in found if layer is not None and layer != ramp_of(program, layer.input)]
+    inner = [each for node in nodes.values() for each in node.outputs if each is not tensor]
+    is_closed = not pending and all(reader.name in nodes for each in inner for reader in each.outputs)
+    is_stem = len(layers) == 1 and kind(layers[0].node) == "Conv" and layers[0].in_channels <= _IMAGE_CHANNELS
+    return list(nodes.values()) if is_closed and is_stem and layers[0].node.owner is program.graph else []
+
+
 REMEDIES = (
     Remedy("its range now covers every value seen", _unclip, free=True, rare=True),
     Remedy("its range now leaves out the rarest peaks", _clip, free=True, rare=True),
@@ -140,5 +175,6 @@ REMEDIES = (
     Remedy("its parts keep ranges of their own", _split, free=True, rare=True),
     Remedy("its scale is now computed at run time", _dynamic, free=True),
     Remedy("it now has {bits} bits", _widen),
+    Remedy("it stays in float, as does the first layer before it", _float_stem, stands=True),
     Remedy("it stays in float", _float),
 )

@@ -267,3 +267,23 @@ def test_takes_back_the_repairs_that_a_floor_does_without(options, monkeypatch):
     assert floor <= thrifty.sqnr_db < lavish.sqnr_db
     assert set(thrifty.repairs) < set(lavish.repairs)
     assert 0 < given_up(thrifty) < given_up(lavish)
+
+
+@pytest.mark.parametrize(("channels", "goes_along"), [(3, True), (8, False)])
+def test_an_images_first_layer_is_not_left_alone_on_integers(channels, goes_along):
+    text = f"""g (float[N,{channels},8,8] x) => (float[N,8,8,8] y) {{
+        [stem] b = Conv(x, w1)
+        e = Exp(b)
+        c = Conv(e, w2)
+        l = Log(c)
+        [mid] d = Conv(l, w3)
+        q = Relu(d)
+        [last] y = Conv(q, w4)
+    }}"""
+    weights = {"w1": 3 * random(8, channels, 1, 1), "w2": np.eye(8, dtype=np.float32)[..., None, None]}
+    weights |= dict.fromkeys(("w3", "w4"), (8, 8, 1, 1))
+    result = qc.quantize(before := model(text, **weights), samples(before, 256))
+    assert ("stem" in result.report.float_layers) == goes_along
+    assert {"mid", "last"}.isdisjoint(result.report.float_layers)
+    assert sqnr(*outputs(before, result)) > 20
+    assert all(layer.weights for layer in result.report.layers) and not result.report.violations
