@@ -16,6 +16,7 @@ from qcompiler.passes.correct_second_moments import CorrectSecondMoments
 from qcompiler.passes.fit_ranges import FitRanges
 from qcompiler.passes.flatten_gathers import FlattenGathers
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
+from qcompiler.passes.invert_divisors import InvertDivisors
 from qcompiler.passes.lower_gates import LowerGates
 from qcompiler.passes.open_gates import OpenGates
 from qcompiler.passes.place import Place
@@ -41,6 +42,7 @@ STANDARD: tuple[Pass, ...] = (
     ApplyRules(),
     FoldBatchNorm(),
     FlattenGathers(),
+    InvertDivisors(),
     CollapseLinear(),
     CollapseResiduals(),
     RescaleBoundedRelus(),
