@@ -64,6 +64,10 @@ def test_a_target_keeps_its_own_kernel_where_channels_are_alike():
     assert "HardSwish" in op_types(apply(LowerGates(), before, samples(before), target="litert-micro"))
 
 
+def test_a_hard_swish_that_may_run_in_float_stays_whole():
+    assert "HardSwish" in op_types(apply(LowerGates(), stem(), samples(stem()), budget="latency=float"))
+
+
 @pytest.mark.parametrize("make", [stem, excited])
 def test_leaves_a_model_whose_activations_stay_in_float(make):
     after = apply([LowerGates(), OpenGates()], make(), samples(make()), activation_bits="float")

@@ -79,6 +79,12 @@ def conv(
     strides: Ints = None,
 ) -> Tensor:
     window = Window.on(x, kernel_shape or weight.shape[2:], strides, dilations, pads, auto_pad)
+    only_scales = weight.numel() == group and not any((*window.begins, *window.ends)) and set(window.strides) == {1}
+    if only_scales and not torch.onnx.is_in_onnx_export():  # on a few samples, torch would convolve channel by channel
+        shape = (-1, *weight.shape[2:])
+        return (
+            x * weight.reshape(shape) if bias is None else torch.addcmul(bias.reshape(shape), x, weight.reshape(shape))
+        )
     if window.begins == window.ends:
         return _CONV[weight.ndim](x, weight, bias, window.strides, window.begins, window.dilations, group)
     x = pad_last_axes(x, window.begins, window.ends)
