@@ -32,7 +32,9 @@ class LowerGates(Pass):
         if not nodes or any(program.nodes(*ops.QUANTIZERS)):
             return
         if context.config.races_float:
-            context.log.declined(self.name, "regions may yet run in float, where the runtime fuses these ops as they are")
+            context.log.declined(
+                self.name, "regions may yet run in float, where the runtime fuses these ops as they are"
+            )
             return
         slots = placed(program, context).plan.slots
         found: list[tuple[Node, Layer]] = []

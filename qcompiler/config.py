@@ -82,6 +82,16 @@ def _device(given: Any) -> str:
     return str(name)
 
 
+def _pairs(given: Any) -> Any:
+    """A table from outputs to inputs, or items such as `h_out=h`."""
+    if not isinstance(given, str | list | tuple):
+        return given
+    pairs = [str(item).partition("=")[::2] for item in ([given] if isinstance(given, str) else given)]
+    if not all(map(all, pairs)) or len(dict(pairs)) < len(set(pairs)):
+        raise ValueError("should be OUTPUT=INPUT, once for each output that is fed back")
+    return {output.strip(): name.strip() for output, name in pairs}
+
+
 def _without_unit(*units: str) -> BeforeValidator:
     pattern = re.compile(rf"\s*({'|'.join(units)})\s*$", re.IGNORECASE)
     return BeforeValidator(lambda given: pattern.sub("", given) if isinstance(given, str) else given)
@@ -233,6 +243,7 @@ class Config(_Settings):
     widths: dict[str, Width] | None = None
     float_nodes: tuple[str, ...] | None = None
     shape: Shapes = Field(default_factory=dict)
+    state: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
     cache: Path | None = None
     min_sqnr: Annotated[float, _without_unit("db")] | None = None
     max_drop: Annotated[float, _without_unit("%", "points?"), Field(ge=0)] | None = None

@@ -21,6 +21,7 @@ from qcompiler.passes import STANDARD
 from qcompiler.targets.schema import Formats
 from tests.conftest import load_script
 from tests.graphs import model, positive
+from tests.job.test_states import frames, stream
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -106,6 +107,8 @@ FILES = {
     **dict.fromkeys(("model.qdq.onnx", "theirs.onnx"), lambda path: onnx.save(quantized(), path)),
     **dict.fromkeys(("model.keras", "model.h5"), lambda path: keras_model().save(path)),
     "model.pt2": save_pt2,
+    "stream.onnx": lambda path: onnx.save(stream(), path),
+    "sequences.npz": lambda path: np.savez(path, x=frames(4, 20)),
     "model.toml": lambda path: path.write_text("seed = 1"),
     **dict.fromkeys(("calibration.npz", "data.npz", "samples.npz"), lambda path: np.savez(path, x=X)),
     **dict.fromkeys(("train.npz", "test.npz", "validation.npz"), lambda path: np.savez(path, x=X, labels=LABELS)),

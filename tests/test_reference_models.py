@@ -29,6 +29,18 @@ def test_efficientnet_lite0(reference, shared):
     assert result.model.ByteSize() <= 0.28 * path.stat().st_size
 
 
+def test_mobilenetv3_small(reference):
+    import torch
+
+    module = reference.torch_model("mobilenetv3_small")
+    data, test = split(reference, "mobilenetv3_small", 64, 48)
+    result = qc.quantize(module, data)
+    with torch.no_grad():
+        want = module(torch.from_numpy(test["image"])).numpy()
+    assert sqnr(want, run(result.model, test, True)[0]) > 16
+    assert len(result.report.float_layers) <= 3
+
+
 def test_resnet18_from_its_torch_module(reference):
     import torch
 

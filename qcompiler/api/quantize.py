@@ -65,6 +65,8 @@ def quantize(
     settings = resolve(config, options)
     if data is None:
         _refuse_without_data(settings, has_page=report is not None or tensorboard is not None)
+    if settings.state and is_synthetic(data):
+        raise DataError("--state needs real sequences, and synthetic samples are none. Give some as --data.")
     if is_tflite(output) and "target" not in settings.model_fields_set:
         settings = resolve(settings, {"target": "litert"})
     if options.get("io") is not None and output is not None and not is_tflite(output):
@@ -113,6 +115,7 @@ def _refuse_without_data(config: Config, has_page: bool) -> None:
         "--effort max": config.effort == "max",
         'the range search "hessian"': config.searches_by_hessian,
         "a report": has_page,
+        "--state": bool(config.state),
     }
     for what in (what for what, is_asked in needs.items() if is_asked):
         raise DataError(f"{what} needs data. Give --data, or do without it.")

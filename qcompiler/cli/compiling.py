@@ -44,6 +44,10 @@ def quantize(
             "model. With latency=float, the result is no slower than float. Repeatable.",
         ),
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        Option(metavar="OUTPUT=INPUT", help="An output that is fed back. The data is then sequences. Repeatable."),
+    ] = None,
     sensitivity: opt.Sensitivity = None,
     shape: opt.Shape = None,
     cache: opt.Cache = None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,16 @@ class Dataset:
         """Each sample's place in the data as it was given, in this dataset's order."""
         return self._groups.ravel()
 
+    @property
+    def states(self) -> Mapping[str, str]:
+        """By output, the input that it is fed into at the next step."""
+        return {} if self._samples.loop is None else self._samples.loop.states
+
+    def follows(self) -> NDArray[np.bool_]:
+        """For each of `batches(1)`, whether it is the step after the one before it."""
+        loop = self._samples.loop
+        return np.zeros(len(self._groups), bool) if loop is None else loop.follows(self._groups)
+
     def batches(self, size: int) -> Iterator[Batch]:
         """Batches of at most `size` samples of equal shape, or of the size that the model fixes."""
         if size < 1:
@@ -72,6 +82,9 @@ class Dataset:
             raise DataError("the data fills only one run of the model, so none can be held out. Give more samples.")
         held = min(max(round(fraction * total), 1), total - 1)
         order = np.random.default_rng(seed).permutation(total)
+        if (loop := self._samples.loop) is not None:  # steps stay together, so that a state can drift along them
+            stretches = loop.stretches(self._groups)
+            order = np.concatenate([stretches[at] for at in np.random.default_rng(seed).permutation(len(stretches))])
         return self._subset(np.sort(order[held:])), self._subset(np.sort(order[:held]))
 
     def extremes_first(self, n: int) -> tuple[Dataset, Dataset]:

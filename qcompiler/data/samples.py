@@ -14,6 +14,7 @@ import numpy as np
 
 from qcompiler.data.casting import BadValue, cast, check_type, is_numeric
 from qcompiler.data.columns import Column, InMemory, Unusable
+from qcompiler.data.loops import Loop
 from qcompiler.data.pixels import preprocessed, scale_warnings
 from qcompiler.data.preprocess import Preprocess
 from qcompiler.data.readings import Reading, Shape, is_static, read_as
@@ -86,6 +87,7 @@ class Samples:
         self._specs, self._preprocess, self._lone = specs, preprocess, len(records) == 1
         self._plans: dict[tuple[Shape, ...], tuple[int, list[Reading]]] = {}
         self._notes: dict[str, str] = {}
+        self.loop: Loop | None = None  # where the samples are the steps of sequences
         self._parts = [part for part in map(self._bind, records) if part.count]
         self._starts = [0, *itertools.accumulate(part.count for part in self._parts)]
         if not self._parts:

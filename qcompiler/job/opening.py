@@ -15,6 +15,7 @@ from qcompiler.data import Dataset, open_data
 from qcompiler.data.dataset import FEW_SAMPLES
 from qcompiler.errors import DataError, ModelError, brief
 from qcompiler.files import Files
+from qcompiler.frontends import input_specs
 from qcompiler.ir import serialize
 from qcompiler.ir.cutting import join
 from qcompiler.ir.model import Model
@@ -24,6 +25,7 @@ from qcompiler.job.job import Job
 from qcompiler.job.refining import check_torch, open_refinement
 from qcompiler.job.runnable import make_runnable
 from qcompiler.job.split import MOST_SAMPLES, Share, Split
+from qcompiler.job.states import unrolled
 from qcompiler.log import Log
 from qcompiler.measure.original import Original
 from qcompiler.progress import ProgressOption, silent
@@ -66,7 +68,7 @@ def open_job(
         loaded = downgrade(loaded, newest_opset())
     split = None
     if source is not None:
-        dataset = source.bind(frontends.input_specs(loaded))
+        dataset = unrolled(loaded, source, config.state, log) if config.state else source.bind(input_specs(loaded))
         if not target.runtime.dynamic_shapes:
             loaded, shapes = with_static_shapes(loaded, dataset, target.name)
             if fixed := ", ".join(f"'{name}' to {shape}" for name, shape in shapes.items()):
@@ -142,7 +144,7 @@ def with_vouching(job: Job) -> Job:
     config, split = job.config, job.samples
     # Each is run twice more, which only a plain compile of a large model would notice.
     most = 32 if config.effort == "fast" else 64
-    most = MOST_SAMPLES if config.has_floor or job.original.is_small else most * (1 + config.is_narrow)
+    most = MOST_SAMPLES if config.has_floor or config.state or job.original.is_small else most * (1 + config.is_narrow)
     # At 8 bits, few samples do more good in the ranges than in the figures. A narrow fit flatters itself far more.
     is_needed = config.is_narrow and split.judging is None
     if len(split.fitting) + len(split.judging or ()) < (FEW_SAMPLES if is_needed else _ENOUGH):

@@ -22,11 +22,11 @@ from qcompiler.version import __version__
 
 _PACKAGES = ("onnx", "onnxruntime", "numpy", "scipy", "highspy", "torch", "onnxscript", "keras")
 _FILES = {"data": "DATA", "teacher": "FLOAT", "output": "OUT.onnx"}  # and what stands for one that has no path
-_REPEATED = ("keep", "protect", "budget", "shape")
+_REPEATED = ("keep", "protect", "budget", "shape", "state")
 _SHARED = ("target", "weight_bits", "activation_bits", "sensitivity", "shape", "effort", "seed", "preprocess")
 _CONFIG_FLAGS = {  # the fields of `Config` that each command has flags for
     "sweep": _SHARED,
-    "quantize": (*_SHARED, "budget", "min_sqnr", "max_drop", "time_limit", "device", "io", "chip"),
+    "quantize": (*_SHARED, "budget", "min_sqnr", "max_drop", "time_limit", "device", "io", "chip", "state"),
 }
 _OF_ONE_RUN = ("debug", "dump", "cache")
 
@@ -83,6 +83,8 @@ def _as_flags(table: Mapping[str, Any], known: Collection[str]) -> tuple[dict[st
     for key, item in table.items():
         if key == "shape":
             flags[key] = [f"{name}={'x'.join(map(str, sizes))}".removeprefix("=") for name, sizes in item.items()]
+        elif key == "state" and key in known:
+            flags[key] = [f"{output}={name}" for output, name in item.items()]
         elif key == "sensitivity" and list(item) == ["method"]:
             flags[key] = item["method"]
         elif key == "refinement" and list(item) == ["checkpoint"] and "time_limit" in known:

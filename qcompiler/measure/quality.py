@@ -81,6 +81,7 @@ class Reference:
     """The float model's outputs on some samples, to hold other models against."""
 
     def __init__(self, session: Runner, data: Dataset, batch_size: int, metric: Metric | None = None) -> None:
+        batch_size = 1 if data.states else batch_size
         self.data, self.batch_size, self.metric, self.names = data, batch_size, metric, session.outputs
         self.wanted: list[list[Array]] = []
         self._batches: list[tuple[int, Array | None]] = []  # the size and the labels of each
@@ -101,10 +102,16 @@ class Reference:
         return self.judge(self.outputs_of(session))
 
     def outputs_of(self, session: Runner) -> list[list[Array]]:
+        """Along the steps of a sequence, the model is fed its own states, and not the float model's."""
         if session.outputs != self.names:
             raise VerificationError(f"the result has outputs {session.outputs}, and the float model {self.names}.")
-        batches = zip(self.wanted, self.data.batches(self.batch_size), strict=False)
-        return [[as_array(output) for output in session.run(batch.feeds)] for _, batch in batches]
+        got: list[list[Array]] = []
+        for _, batch, follows in zip(
+            self.wanted, self.data.batches(self.batch_size), self.data.follows(), strict=False
+        ):
+            own = {name: got[-1][self.names.index(output)] for output, name in self.data.states.items() if follows}
+            got.append([as_array(output) for output in session.run(batch.feeds | own)])
+        return got
 
     def outputs_once(self, model: Model, mode: Mode, session: Session | None = None) -> list[list[Array]]:
         """Of a result. If the last one had the same nodes and constants, in whatever order, it is not run again."""
@@ -122,10 +129,13 @@ class Reference:
         card = Scorecard(self.readings)
         for wanted, batch, about in zip(self.wanted, got, self._batches, strict=True):
             card.update(wanted, batch, *about)
+        quality = card.result()
+        if shown := tuple(each for each in quality.outputs if each.name not in self.data.states):
+            quality = replace(quality, outputs=shown)  # a state matters by what it does to the other outputs
         if self.metric is None:
-            return card.result()
+            return quality
         scores: dict[str, Any] = {"score": self._scored(self.metric, got), "float_score": self._float_score}
-        return replace(card.result(), **scores, label_fault=None, drop_reach=0.0)
+        return replace(quality, **scores, label_fault=None, drop_reach=0.0)
 
     def _scored(self, metric: Metric, batches: list[list[Array]]) -> float:
         columns = zip(self.names, zip(*batches, strict=True), strict=True)

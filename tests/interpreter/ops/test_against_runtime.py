@@ -44,6 +44,21 @@ def conv(rng):
     return "Conv", [x, weight, pick(rng, None, floats(rng, 8))], attributes | {"group": group}, 1
 
 
+def channel_scaling(rng):
+    rank = pick(rng, 1, 2, 3)
+    inputs = [
+        floats(rng, 2, 4, *some(rng, 2, 5, rank)),
+        floats(rng, 4, 1, *[1] * rank),
+        pick(rng, None, floats(rng, 4)),
+    ]
+    return (
+        "Conv",
+        inputs,
+        {"group": 4, "strides": [pick(rng, 1, 1, 2)] * rank, "pads": [pick(rng, 0, 0, 1)] * 2 * rank},
+        1,
+    )
+
+
 def conv_transpose(rng):
     (x, attributes), group = window(rng, same_with_dilations=True), pick(rng, 1, 2)
     strides, kernel = np.array(attributes["strides"]), np.array(attributes["kernel_shape"])
@@ -160,7 +175,21 @@ def model_of(nodes, x, constants, outputs, opset=21):
 
 @pytest.mark.parametrize(
     "draw",
-    [conv, conv_transpose, max_pool, average_pool, lp_pool, resize, pad, slice_, gemm, prelu, recurrent, roi_align],
+    [
+        conv,
+        channel_scaling,
+        conv_transpose,
+        max_pool,
+        average_pool,
+        lp_pool,
+        resize,
+        pad,
+        slice_,
+        gemm,
+        prelu,
+        recurrent,
+        roi_align,
+    ],
 )
 def test_random_attributes_match_the_runtime_and_have_gradients(draw):
     for seed in range(DRAWS):
