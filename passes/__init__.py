@@ -26,8 +26,10 @@ from qcompiler.passes.refit_layers import RefitLayers
 from qcompiler.passes.refuse_ops import RefuseOps
 from qcompiler.passes.repair import Repair
 from qcompiler.passes.rescale_bounded_relus import RescaleBoundedRelus
+from qcompiler.passes.rotate_stream import RotateStream
 from qcompiler.passes.round_weights import RoundWeights
 from qcompiler.passes.scale_inputs import ScaleInputs
+from qcompiler.passes.scale_tokens import ScaleTokens
 from qcompiler.passes.schedule import Schedule
 from qcompiler.passes.search_bits import SearchBits
 from qcompiler.passes.share_concat_ranges import ShareConcatRanges
@@ -46,6 +48,8 @@ STANDARD: tuple[Pass, ...] = (
     CollapseLinear(),
     CollapseResiduals(),
     RescaleBoundedRelus(),
+    RotateStream(),
+    ScaleTokens(),
     LowerGates(),
     OpenGates(),
     BalanceChannels(),

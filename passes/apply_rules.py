@@ -82,7 +82,7 @@ def _check_rule(rule: Rule, nodes: list[Node], context: Context, where: str) -> 
 
 
 def _check_offer(choice: Choice, treatments: list[OpSet], target: Target, where: str) -> None:
-    weights = target.offered(tuple(name for each in treatments for name in (*each.weights, *each.weight_only)))
+    weights = target.offered(tuple(name for each in treatments for name in (*each.weights, *each.alone)))
     activations = target.offered(tuple(name for each in treatments for name in each.activations))
     asked: list[tuple[str, object, str | None, tuple[Format, ...]]] = [
         ("weights", choice.weight_bits, choice.weight_method, weights),

@@ -51,7 +51,7 @@ class BalanceChannels(Pass):
     least_gain_for_copy_db: float = 6.0  # of a weight that could be stored once
 
     def run(self, program: Program, context: Context) -> None:
-        if context.is_blind:
+        if context.is_blind or context.streams:
             return
         placed = serialize.copy(program)  # to learn what will be quantized, and how
         Place().run(placed, context)

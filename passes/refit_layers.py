@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qcompiler.fitting.decoders import refit_decoder
 from qcompiler.fitting.layers import as_matrices, quantize_bias, refitted_layers
 from qcompiler.fitting.refitting import refit
 from qcompiler.fitting.rows import Rows, Sampler, Sampling
@@ -35,7 +36,9 @@ class RefitLayers(Pass):
     def run(self, program: Program, context: Context) -> None:
         found = refitted_layers(program, context)
         if not found or context.is_out_of_time():
-            return
+            return None
+        if context.streams:
+            return refit_decoder(program, context, [pair for pair in found if not pair[0].kernel])
         sampling = Sampling(self.samples, _FEWEST_ROWS, self.rows_per_column, 2 * self.block, _LAYER_BYTES, 1)
         sampler = Sampler(program, program, context, context.mode, sampling)
         sampled, before = sampler.rows([layer for layer, _ in found], program.plan.slots), program.plan.copy()

@@ -47,7 +47,7 @@ class Repair(Pass):
         context.log.suspects = [unit.suspect() for unit in noisiest]
         if context.config.has_floor:
             self._reach_floor(program, context)
-        elif not (context.config.is_narrow or context.is_blind):  # few bits are noisy all over the model
+        elif not (context.config.is_narrow or context.is_blind or context.decoder):  # their noise is all over
             with contextlib.suppress(_OutOfTimeError):
                 self._mend(program, context)
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from qcompiler.fitting.layers import refitted_layers
+import numpy as np
+
+from qcompiler.fitting.layers import refitted_layers, weighted_layers
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program
+from qcompiler.ir.quantizer import Format
 from qcompiler.ir.sharing import equal_groups
 from qcompiler.job.context import Context, Pass
 from qcompiler.log import listing
@@ -23,12 +26,15 @@ class TieWeights(Pass):
 
     The grid has one scale if their channels lie along different axes. Under 8 bits that would lose too much, and two
     copies are no larger than this one. Rounding is to nearest: error feedback serves one reader at the other's cost.
+    In a decoder, at any width, the table takes the grid of the output layer, whose scales lie along its rows.
     """
 
     runs_as = "fit"
     optional = True
 
     def run(self, program: Program, context: Context) -> None:
+        if context.decoder is not None:
+            _tie_tables(program, context)
         for group in ties(program, context):
             first, *others = dict.fromkeys(slot.tensor for slot, _ in group)
             _tie(group, program.tensors()[first].values)
@@ -38,7 +44,7 @@ class TieWeights(Pass):
 def ties(placed: Program, context: Context) -> Iterator[Tie]:
     """The weights that this compile will tie."""
     fits_each_layer = context.config.effort == "max" or refitted_layers(placed, context)
-    if fits_each_layer or not any(isinstance(step, TieWeights) for step in context.pipeline):
+    if fits_each_layer or context.decoder or not any(isinstance(step, TieWeights) for step in context.pipeline):
         return
     tensors, slots = placed.tensors(), [slot for slot in placed.plan.of("weight") if _is_plain(slot)]
     views = [((slot, False), tensors[slot.tensor].values) for slot in slots]
@@ -49,6 +55,36 @@ def ties(placed: Program, context: Context) -> Iterator[Tie]:
         if len(names) > 1 and len(signs) == 1 and not names & done:
             done |= names
             yield group
+
+
+def _tie_tables(program: Program, context: Context) -> None:
+    slots = program.plan.slots
+    tables = [node.inputs[0] for node in program.nodes("Gather") if node.inputs[0].name in slots]
+    for layer, head in weighted_layers(program):
+        for tensor in (each for each in tables if each is not layer.weight and each.shape[0] == layer.channels):
+            table, values, format = slots[tensor.name], tensor.values, head.format
+            alike = (each for each in table.candidates if each.block_size and _kind(each) == _kind(format))
+            own = next(alike, None) if head.axis is not None and not table.fixed else None
+            is_ruled = any(node.name in program.plan.selected for node in tensor.outputs) and own != table.format
+            if own is None or is_ruled or not np.array_equal(values, layer.matrix[0]):
+                continue
+            table.format, table.axis = replace(own, block_size=format.block_size or layer.in_channels), 1
+            rows = fit_constant(values, replace(table.format, limit=format.limit), 1, head.search)
+            table.quantizer, table.integers = rows, rows.quantize(values)
+            is_turned = head.axis == (not format.block_size)
+            scale, zero_point = (
+                np.ascontiguousarray(each.T if is_turned else each) if format.block_size else each.ravel()
+                for each in (rows.scale, rows.zero_point)
+            )
+            head.quantizer = replace(
+                rows, scale=scale, zero_point=zero_point, axis=head.axis, block_size=format.block_size
+            )
+            head.integers = layer.from_matrix(table.integers[None])
+            context.log.changed(table.tensor, f"shares its integers with '{head.tensor}'")
+
+
+def _kind(format: Format) -> tuple[object, ...]:
+    return format.bits, format.signed, format.symmetric, format.table_bits
 
 
 def _is_plain(slot: Slot) -> bool:

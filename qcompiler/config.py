@@ -76,6 +76,14 @@ def _target(given: Any) -> Any:
     return given
 
 
+def _tokenizer(given: Any) -> Any:
+    if isinstance(given, str | os.PathLike) and given != "":
+        return Path(given)
+    if given is not None and not hasattr(getattr(given, "backend_tokenizer", given), "to_str"):
+        raise ValueError("should be a tokenizer.json, its folder, or a tokenizer of `tokenizers` or `transformers`")
+    return given
+
+
 def _device(given: Any) -> str:
     if not re.fullmatch(r"cpu|(?:cuda|gpu)(?::\d+)?", name := word(str(given))):
         raise ValueError("should be cpu, cuda or cuda:N")
@@ -238,12 +246,14 @@ class Config(_Settings):
     target: Annotated[Any, PlainValidator(_target)] = "ort-cpu"
     weight_bits: Widths | None = None
     activation_bits: Widths | None = None
+    block_size: int | None = Field(default=None, ge=2)
     budget: Budget | None = None
     sensitivity: Sensitivity = Sensitivity()
     widths: dict[str, Width] | None = None
     float_nodes: tuple[str, ...] | None = None
     shape: Shapes = Field(default_factory=dict)
     state: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
+    tokenizer: Annotated[Any, PlainValidator(_tokenizer)] = None
     cache: Path | None = None
     min_sqnr: Annotated[float, _without_unit("db")] | None = None
     max_drop: Annotated[float, _without_unit("%", "points?"), Field(ge=0)] | None = None
@@ -378,5 +388,5 @@ def _from_file(path: Path) -> Config:
     # Paths in a file are relative to it.
     config = config.model_copy(update={"refinement": config.refinement.within(path.parent)})
     target = config.target if Path(config.target).suffix else None
-    paths = {"dump": config.dump, "cache": config.cache, "target": target}
+    paths = {"dump": config.dump, "cache": config.cache, "target": target, "tokenizer": config.tokenizer}
     return config.model_copy(update={key: path.parent / Path(p).expanduser() for key, p in paths.items() if p})

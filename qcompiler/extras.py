@@ -10,6 +10,8 @@ _MODULES = {
     "torch": ("torch", "onnxscript", "safetensors"),
     "keras": ("keras", "h5py", "torch", "onnxscript"),
     "tensorboard": ("tensorboard",),
+    "tokenizers": ("tokenizers",),
+    "transformers": ("torch", "onnxscript", "transformers", "tokenizers"),
     "litert": ("ai_edge_litert",),
     "micro": ("ai_edge_litert", "tflite_micro"),
     "imx500": ("torch", "mct_quantizers"),

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -44,6 +45,14 @@ def in_threads(function: Callable[[T], R], items: Sequence[T], elements: int) ->
                 yield futures.pop().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """For a short factorization, whose threads mostly wait for each other, and on a busy machine for long."""
+    import scipy.linalg  # noqa: F401 - brings its own BLAS
+
+    limited: AbstractContextManager[object] = _blas(True).limit(limits=1)
+    return limited
 
 
 def one_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

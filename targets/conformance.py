@@ -177,7 +177,7 @@ def _weight_format(subject: Subject) -> Findings:
             if (slot := subject.seen(node, weight)) is None:
                 continue
             names = [*treatment.weights, *treatment.adopted_weights] if treatment else []
-            names += treatment.weight_only if treatment and not any(subject.inputs(kernel)) else ()
+            names += treatment.alone if treatment and not any(subject.inputs(kernel)) else ()
             offers, axes = subject.offers(names or everywhere), weight_axes(node, weight.values)
             if text := misfit(slot, offers, _integers(slot, weight), axes):
                 yield node, f"weight '{weight.name}' {text}"
@@ -190,7 +190,7 @@ def _weight_only(subject: Subject) -> Findings:
             slot, axes = subject.seen(node, weight), weight_axes(node, weight.values)
             if slot is None or slot_seen(subject.program, node, node.inputs[0]):
                 continue
-            if misfit(slot, subject.offers(treatment.weight_only), _integers(slot, weight), axes):
+            if misfit(slot, subject.offers(treatment.alone), _integers(slot, weight), axes):
                 yield node, f"weight '{weight.name}' is {slot.format}, which the target has only for a quantized input"
 
 

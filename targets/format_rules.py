@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,7 +22,12 @@ def misfit(slot: Slot, offers: Iterable[Formats], integers: Array | None, axes: 
     if not np.all(np.isfinite(quantizer.scale) & (quantizer.scale > 0)):
         return "has a scale that is not a positive number"
     used = None if integers is None else (int(integers.min(initial=0)), int(integers.max(initial=0)))
-    formats = [(offer, format) for offer in offers for format in offer.expand()]
+    size, is_row = quantizer.block_size, bool(quantizer.block_size) and quantizer.scale.shape[quantizer.axis or 0] == 1
+    formats = [
+        (offer, replace(format, block_size=size) if is_row and offer.whole_rows else format)
+        for offer in offers
+        for format in offer.expand(block_size=size)
+    ]
     formats.sort(key=lambda pair: abs(pair[1].bits - slot.format.bits))  # of two as near, the one of its width
     verdicts = [
         [

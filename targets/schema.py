@@ -62,6 +62,10 @@ class Formats(Document):
     """What has a scale of its own."""
     block_size: int = Field(0, ge=0)
     """The weights in a block, along the input axis."""
+    other_block_sizes: Many[Annotated[int, Field(ge=2)]] = ()
+    """Those that the option `block_size` may choose in its place."""
+    whole_rows: bool = False
+    """A block may also be a whole row, as in a table that is tied to a layer with a scale for each channel."""
     narrow: bool = False
     """The lowest signed integer is not used."""
     limit: int | None = Field(None, ge=1)
@@ -83,6 +87,8 @@ class Formats(Document):
     def _consistent(self) -> Self:
         if (self.granularity == "block") != (self.block_size > 0):
             raise ValueError('block_size goes with granularity = "block", and only with it')
+        if (self.other_block_sizes or self.whole_rows) and not self.block_size:
+            raise ValueError("other_block_sizes and whole_rows need a block_size")
         if not set(self.storage) <= {2, 4, 8, 16} or max(self.storage, default=0) < max(self.bits):
             raise ValueError(f"storage takes 2, 4, 8 and 16, and needs one that holds {max(self.bits)} bits")
         if self.table_bits and (self.method == "uniform" or not max(self.bits) <= self.table_bits <= 8):
@@ -91,10 +97,10 @@ class Formats(Document):
             raise ValueError(f"channel_group takes one number, or one for each of the {len(self.bits)} widths in bits")
         return self
 
-    def expand(self, max_opset: int | None = None) -> list[Format]:
+    def expand(self, max_opset: int | None = None, block_size: int | None = None) -> list[Format]:
         """A format for each width, in the smallest storage that the opset has a type for."""
-        found = []
-        for format in self._unstored():
+        found, size = [], block_size if block_size and block_size in self.other_block_sizes else self.block_size
+        for format in (replace(each, block_size=size) for each in self._unstored()):
             stored = (replace(format, storage_bits=width) for width in sorted(self.storage) if width >= format.bits)
             found += [each for each in stored if opset_for(each) <= (max_opset or math.inf)][:1]
         return found
@@ -152,6 +158,8 @@ class Treatment(Document):
     """The formats of weights. Empty leaves them in float."""
     weight_only: Many[Name] = ()
     """The formats preferred for weights when all activations stay in float."""
+    decoder_weights: Many[Name] = ()
+    """The formats preferred to those, in a decoder."""
     adopted_weights: Many[Name] = ()
     """More formats for weights that a model came with. Signed ones that fit only these are stored as unsigned."""
     constants: Many[Name] = ()
@@ -164,6 +172,11 @@ class Treatment(Document):
     """The input's scale may be computed at run time."""
     fixed_outputs: Many[FixedOutput] = ()
     """The output parameters that the kernel dictates, for each width."""
+
+    @property
+    def alone(self) -> tuple[str, ...]:
+        """The formats that are only for weights beside a float input."""
+        return *self.weight_only, *self.decoder_weights
 
 
 class OpSet(Treatment):
@@ -252,7 +265,7 @@ class Target(Document):
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
         for key, treatment in {"defaults": self.defaults, **{f"sets.{k}": s for k, s in self.sets.items()}}.items():
-            of_weights = ("weights", "weight_only", "adopted_weights")
+            of_weights = ("weights", "weight_only", "decoder_weights", "adopted_weights")
             for field in ("activations", "second_operand", *of_weights, "constants", "parameters"):
                 for name in getattr(treatment, field):
                     if name not in self.formats:
@@ -279,5 +292,6 @@ class Target(Document):
         inherited = self.defaults.model_fields_set - own.model_fields_set
         return own.model_copy(update={key: getattr(self.defaults, key) for key in inherited})
 
-    def offered(self, names: tuple[str, ...]) -> tuple[Format, ...]:
-        return tuple(format for name in names for format in self.formats[name].expand(self.runtime.max_opset))
+    def offered(self, names: tuple[str, ...], block_size: int | None = None) -> tuple[Format, ...]:
+        opset = self.runtime.max_opset
+        return tuple(format for name in names for format in self.formats[name].expand(opset, block_size))

@@ -51,7 +51,8 @@ def quantize(
     """Compile a float model into a verified QDQ ONNX model.
 
     `model` is a path, an `onnx.ModelProto`, a `torch.nn.Module` or a `keras.Model`, and is not changed. `data` holds
-    the samples to calibrate on, which weights alone (`activation_bits="float"`) can do without. `options` are the
+    the samples to calibrate on, which weights alone (`activation_bits="float"`) can do without. A decoder
+    takes a text file, and may be a `transformers` causal model or its folder. `options` are the
     fields of `Config` (`target`, `weight_bits`, `min_sqnr`, ...), and override `config`. `pipeline` replaces the list
     of passes. Progress is drawn in a terminal or a notebook, unless `progress` is False, or a function: that is called
     with a stage's name, its steps done, and their total.
@@ -84,9 +85,9 @@ def quantize(
                 from qcompiler.comparison.detailing import Detailing
 
                 details = Detailing(report, tensorboard, files)
-            opener = open_synthetic_job if is_synthetic(data) else partial(open_job, may_cut=True)
+            opener = open_synthetic_job if is_synthetic(data) else partial(open_job, may_cut=True, decodes=True)
             program, job = opener(model, data, settings, progress, files)
-            job = with_invented_data(job) if data is None else with_vouching(job)
+            job = _without_data(job) if data is None else with_vouching(job)
             if details is not None:
                 details.follow(job, program)
             result = shared(job, ranks, partial(_compile, steps, program, details and details.stage))
@@ -103,19 +104,24 @@ def quantize(
     return result
 
 
-def _refuse_without_data(config: Config, has_page: bool) -> None:
-    if config.activation_bits != "float":
+def _without_data(job: Job) -> Job:
+    if job.choice.activation_bits != "float":
         raise DataError(
             "quantizing needs data: a few hundred samples like those that the model will see. Give --data, or "
             "--activation-bits float to quantize the weights alone."
         )
+    if job.config.state and job.decoder is None:
+        raise DataError("--state needs data. Give --data, or do without it.")
+    return job if job.is_blind else with_invented_data(job)
+
+
+def _refuse_without_data(config: Config, has_page: bool) -> None:
     needs = {
         "a quality floor": config.has_floor,
         "a search for widths": config.searches and config.widths is None,
         "--effort max": config.effort == "max",
         'the range search "hessian"': config.searches_by_hessian,
         "a report": has_page,
-        "--state": bool(config.state),
     }
     for what in (what for what, is_asked in needs.items() if is_asked):
         raise DataError(f"{what} needs data. Give --data, or do without it.")

@@ -36,6 +36,9 @@ def quantize(
         str | None, Option(metavar="N|2,4,8|float", help="The width of weights, or candidates. [default: 8]")
     ] = None,
     activation_bits: opt.ActivationBits = None,
+    block_size: Annotated[
+        int | None, Option(metavar="N", help="The weights that share a scale, where they are stored in blocks.")
+    ] = None,
     budget: Annotated[
         list[str] | None,
         Option(
@@ -47,6 +50,9 @@ def quantize(
     state: Annotated[
         list[str] | None,
         Option(metavar="OUTPUT=INPUT", help="An output that is fed back. The data is then sequences. Repeatable."),
+    ] = None,
+    tokenizer: Annotated[
+        Path | None, Option(metavar="FOLDER", help="For a decoder's text. [default: tokenizer.json beside the model]")
     ] = None,
     sensitivity: opt.Sensitivity = None,
     shape: opt.Shape = None,

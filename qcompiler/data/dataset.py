@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from qcompiler.data.decoders import Decoder
 from qcompiler.data.samples import Samples, digest
 from qcompiler.data.spec import Batch
 from qcompiler.errors import DataError
@@ -49,6 +50,11 @@ class Dataset:
     def states(self) -> Mapping[str, str]:
         """By output, the input that it is fed into at the next step."""
         return {} if self._samples.loop is None else self._samples.loop.states
+
+    @property
+    def decoder(self) -> Decoder | None:
+        """The model's interface, if the samples are windows of tokens."""
+        return None if self._samples.loop is None else self._samples.loop.decoder
 
     def follows(self) -> NDArray[np.bool_]:
         """For each of `batches(1)`, whether it is the step after the one before it."""

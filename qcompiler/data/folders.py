@@ -16,6 +16,7 @@ from qcompiler.data.columns import Column, InMemory, Spool, unreadable
 from qcompiler.data.images import IMAGE_SUFFIXES, image_columns
 from qcompiler.data.preprocess import Preprocess
 from qcompiler.data.records import LABEL_KEYS, Contents, Record, Wanted, label_key
+from qcompiler.data.text import is_text
 from qcompiler.errors import DataError, suggestion
 
 _KINDS = {".npy": "arrays", ".npz": "arrays", **dict.fromkeys(IMAGE_SUFFIXES, "images")}
@@ -25,6 +26,8 @@ _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
 def open_paths(paths: Sequence[Path], preprocess: Preprocess) -> tuple[Contents, list[Path]]:
     """The data at `paths`, and the files that it comes from."""
     files = [file for path in paths for file in _files(path)]
+    if is_text(files):
+        return Contents(_no_records, texts=files), files
     if len(paths) == 1 and files == list(paths) and _kind(files[0]) != "images":
         return _open_arrays(files, [None], []), files
     by_kind: dict[str, list[Path]] = {}
@@ -43,6 +46,12 @@ def open_paths(paths: Sequence[Path], preprocess: Preprocess) -> tuple[Contents,
     if kind == "arrays":
         return _open_arrays(used, labels, warnings), used
     return _open_images(used, labels, warnings, preprocess), used
+
+
+def _no_records(wanted: Wanted) -> list[Record]:
+    raise DataError(
+        "text is data only for a decoder, in `quantize`. Otherwise give arrays: .npy or .npz files, or images."
+    )
 
 
 def _kind(file: Path) -> str | None:

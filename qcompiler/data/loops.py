@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from qcompiler.data.decoders import Decoder
+
 _FEWEST_STRETCHES = 8
 
 
@@ -15,6 +17,7 @@ _FEWEST_STRETCHES = 8
 class Loop:
     states: Mapping[str, str]  # by output, the input that it becomes
     starts: frozenset[int]  # the samples at which a sequence begins
+    decoder: Decoder | None = None  # each sample is then a whole sequence: a window of tokens, with an empty cache
 
     def follows(self, groups: NDArray[np.int64]) -> NDArray[np.bool_]:
         """For each run, whether it is the step after the run before it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from qcompiler.data.columns import Column, Entry, Unusable
 from qcompiler.data.spec import InputSpec
@@ -50,6 +51,7 @@ class Contents:
 
     records: Callable[[Wanted], Sequence[Record]]
     warnings: list[str] = field(default_factory=list)
+    texts: Sequence[Path] = ()
 
 
 @dataclass(frozen=True)

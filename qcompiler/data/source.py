@@ -24,12 +24,13 @@ class Source:
 
     Attributes:
         paths: The files and folders that it reads.
+        texts: The files, if they hold text. Only a decoder's tokenizer makes samples of that.
     """
 
     def __init__(self, contents: Contents, preprocess: Preprocess, paths: list[Path]) -> None:
         self._contents, self._preprocess = contents, preprocess
         self._bound: dict[tuple[InputSpec, ...], Samples] = {}
-        self.paths = paths
+        self.paths, self.texts = paths, contents.texts
 
     def bind(self, specs: Sequence[InputSpec]) -> Dataset:
         """The data as a model with these inputs takes it. Raises DataError if it does not fit."""

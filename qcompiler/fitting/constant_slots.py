@@ -27,6 +27,7 @@ def place_constants(program: Program, context: Context, regions: Regions) -> Non
     for asked in context.config.asked():
         _tell_of_missing_width(program, context, asked.weight_bits)
     _tell_of_float_weights(program, context, regions)
+    _refuse_idle_block_size(program, context)
 
 
 def _place_kernel(program: Program, context: Context, regions: Regions, kernel: Kernel) -> None:
@@ -37,7 +38,7 @@ def _place_kernel(program: Program, context: Context, regions: Regions, kernel: 
     for index in weight_indices(node):
         weight = node.inputs[index]
         channel_axis, block_axis = weight_axes(node, weight.values)
-        offered = target.offered(_weight_formats(program, context, regions, kernel))
+        offered = target.offered(_weight_formats(program, context, regions, kernel), context.config.block_size)
         candidates = tuple(each for each in offered if each.granularity != "block" or block_axis is not None)
         if not candidates or weight.name in program.plan.adopted or not np.isfinite(weight.values).all():
             continue
@@ -58,15 +59,17 @@ def _place_kernel(program: Program, context: Context, regions: Regions, kernel: 
 
 def _weight_formats(program: Program, context: Context, regions: Regions, kernel: Kernel) -> tuple[str, ...]:
     """Beside a float input, a target may have only its `weight_only` formats. Any other width must be asked for."""
-    treatment, config = kernel.treatment, context.config
+    treatment, is_alone = kernel.treatment, context.choice.activation_bits == "float"
     assert treatment is not None
-    alone = treatment.weight_only if config.activation_bits == "float" else ()
+    alone = treatment.weight_only if is_alone else ()
     is_fed = regions.quantizes(kernel, "inputs") or any(regions.is_dequantized(t) for _, t in kernel.inputs)
+    if context.streams:
+        alone = () if is_fed else (*treatment.decoder_weights, *alone)
     if context.target.runtime.any_weight_only or is_fed:
         return *alone, *treatment.weights
-    asked = (config.choice() if config.activation_bits == "float" else Choice()).then(regions.own_choice(kernel))
+    asked = (context.choice if is_alone else Choice()).then(regions.own_choice(kernel))
     widths = {format.bits for format in context.target.offered(treatment.weights)}
-    if asked.weight_bits in widths or (config.activation_bits == "float" and not regions.has_weight_only):
+    if asked.weight_bits in widths or (is_alone and not regions.has_weight_only):
         return *alone, *treatment.weights
     return alone
 
@@ -83,12 +86,26 @@ def _tell_of_missing_width(program: Program, context: Context, bits: object) -> 
         return
     offered = ", ".join(map(str, sorted({format.bits for slot in lacking for format in slot.candidates})))
     alone = any(each.weight_only for each in context.matcher.treatments.values())
-    more = " It has more with --activation-bits float." if alone and context.config.activation_bits != "float" else ""
+    more = " It has more with --activation-bits float." if alone and context.choice.activation_bits != "float" else ""
     raise ConfigError(f"target {lacks} any weight of this model. It offers: {offered}.{more}")
 
 
+def _refuse_idle_block_size(program: Program, context: Context) -> None:
+    size, target = context.config.block_size, context.target
+    if size is None or any(slot.format.block_size == size for slot in program.plan.of("weight")):
+        return
+    sizes = sorted({n for each in target.formats.values() for n in (each.block_size, *each.other_block_sizes) if n})
+    if size not in sizes:
+        offer = ", ".join(map(str, sizes)) or "none"
+        raise ConfigError(f"target '{target.name}' has no blocks of {size}. Its block sizes are: {offer}.")
+    raise ConfigError(
+        f"--block-size has no effect, as no weight is stored in blocks of {size}. Blocks are for MatMul and Gather, in "
+        "a decoder or with --weight-bits 4 --activation-bits float."
+    )
+
+
 def _tell_of_float_weights(program: Program, context: Context, regions: Regions) -> None:
-    if context.target.runtime.any_weight_only or context.config.activation_bits != "float":
+    if context.target.runtime.any_weight_only or context.choice.activation_bits != "float":
         return
     layers = (kernel.head for kernel in regions.kernels if kernel.treatment and kernel.treatment.weights)
     weights = (node.inputs[index].name for node in layers for index in weight_indices(node))

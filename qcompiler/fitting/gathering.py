@@ -60,6 +60,7 @@ class Gathering:
         tensors = watched.tensors()
         slots = {slot.tensor: slot for slot in program.plan.of("activation") if not (slot.dynamic or slot.fixed)}
         inputs = {tensor.name: None for tensor in program.graph.inputs if is_float(tensor)}  # for their tails
+        inputs = inputs if context.decoder is None else {}  # its caches are empty
         for name, slot in (inputs | slots).items():
             if name not in context.histograms and name not in self.histograms:
                 live = tensors[name] if slot is None else live_values(watched, tensors[name], slot)
@@ -69,7 +70,7 @@ class Gathering:
                     self._values[name] = ChannelValues(channels.axis, count), channels
                     wanted += [(live.name, each) for each in self._values[name] if each is not movable[name]]
         observable, idle = reachable(program), unvaried(program, context)
-        for layer, _ in weighted_layers(program):
+        for layer, _ in () if context.streams else weighted_layers(program):
             key, block = (layer.name, layer.input.name), 0 if context.config.effort == "fast" else self.block
             is_known = key in context.moments or key in self.moments
             if not is_known and id(layer.node.owner) in observable and layer.input.name not in idle:

@@ -18,7 +18,7 @@ _SIDES = {"inputs": ("both", "inputs", "between"), "outputs": ("both", "outputs"
 
 class Regions:
     def __init__(self, program: Program, context: Context) -> None:
-        self.program, self.default = program, context.config.choice()
+        self.program, self.default = program, context.choice
         observable = reachable(program)
         self.exact = exact_nodes(program)
         self._has_dequantizers = any(program.nodes("DequantizeLinear"))

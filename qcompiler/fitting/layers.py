@@ -25,9 +25,11 @@ def refitted_layers(program: Program, context: Context) -> list[tuple[Layer, Slo
     """If any grid is coarse, the layers of the main graph that have their weight to themselves.
 
     So too where a tensor gates itself: the flat floor of a HardSwish rounds one way all over, and those errors add up.
+    And in a decoder with dynamic inputs, whose weights have only a scale for each channel.
     """
     gating = {layer.name for layer in ramps(program)}
     coarse = any(slot.format.bits < 7 for slot in program.plan.of("weight", "activation"))
+    coarse |= context.streams and any(slot.dynamic for slot in program.plan.of("activation"))
     if not (coarse or gating) or context.config.effort == "fast" or context.is_blind or is_random(context.source):
         return []
     found = [(layer, slot) for layer, slot in weighted_layers(program) if layer.name not in gating]

@@ -19,12 +19,21 @@ _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _TORCH_SUFFIXES = (".pt2", ".pt", ".pth")
 
 
-def load(source: object, data: Source | None = None) -> tuple[Model, list[Path]]:
-    """The float model, and the files that it came from. `data` gives PyTorch and Keras their example input."""
+def load(source: object, data: Source | None = None, decodes: bool = False) -> tuple[Model, list[Path]]:
+    """The float model, and the files that it came from. `data` gives PyTorch and Keras their example input.
+
+    With `decodes`, a `transformers` model that is given text, or no data, is exported with a cache.
+    """
     if isinstance(source, onnx.ModelProto):
         return onnx_file.from_proto(source), []
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     suffix = path.suffix.lower() if path else ""
+    is_folder = path is not None and (path / "config.json").is_file()
+    if is_folder or (decodes and (data is None or data.texts) and _is_causal(source)):
+        from qcompiler.frontends import causal
+
+        files = sorted(path.iterdir()) if path else []
+        return onnx_file.from_proto(causal.convert(path or source)), files
     if path is not None and not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise ModelError(f"the model '{path}' {problem}. Give an .onnx, .pt2, .keras or .h5 file.")
@@ -69,6 +78,10 @@ def input_specs(model: Model) -> list[InputSpec]:
 
 def _is_torch(source: object) -> bool:
     return _is_instance(source, "torch.nn", "Module") or _is_instance(source, "torch.export", "ExportedProgram")
+
+
+def _is_causal(source: object) -> bool:
+    return _is_torch(source) and _is_instance(source, "transformers", "GenerationMixin")
 
 
 def _is_instance(source: object, module: str, name: str) -> bool:

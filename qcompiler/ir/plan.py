@@ -97,6 +97,7 @@ class Plan:
     folded: set[str] = field(default_factory=set)  # float layers whose weights are dequantized once, at load
     normalized: set[str] = field(default_factory=set)  # layers that took in a BatchNormalization
     selected: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by node, the rules that chose it
+    rotated: bool = False  # the residual stream was
     schedule: Timeline | None = None
     finished: bool = False  # a floor was checked on these very numbers, so no later pass may fit them again
 

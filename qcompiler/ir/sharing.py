@@ -35,3 +35,8 @@ def equal_groups(items: Iterable[tuple[_T, Array]]) -> list[list[_T]]:
             known.append((array, group := []))
         group.append(item)
     return [group for known in alike.values() for _, group in known if len(group) > 1]
+
+
+def are_tied(a: Array, b: Array) -> bool:
+    """Whether two matrices are equal, or each other's transpose."""
+    return any(fingerprint(a) == fingerprint(each) and np.array_equal(a, each) for each in (b, b.T))

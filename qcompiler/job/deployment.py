@@ -14,9 +14,9 @@ from qcompiler.ir.program import Program
 from qcompiler.job.exporting import TIMED_SECONDS, astray, facts, first_sample, flatbuffer, interpreter
 from qcompiler.job.job import Job
 from qcompiler.job.opening import completed
-from qcompiler.job.verification import Verified
+from qcompiler.job.verification import Verified, with_speed
 from qcompiler.measure.floors import shortfall, standing
-from qcompiler.measure.quality import Reference
+from qcompiler.measure.original import reference_on
 from qcompiler.report.deployment import Deployment
 from qcompiler.runtime.adapters.base import Adapter
 from qcompiler.runtime.adapters.flatbuffer import Flatbuffer
@@ -95,7 +95,7 @@ def _held_to_float(model: Model, runtime: Adapter, file: Flatbuffer | None, veri
     data = job.final_reference.data
     is_whole = (runtime.most_samples or len(data)) >= len(data)
     data = data if is_whole else data.sample(runtime.most_samples or 1)
-    reference = Reference(job.original.session(), data, 1, job.config.metric if is_whole else None)
+    reference = reference_on(job.original.session(), data, 1, job.config.metric if is_whole else None)
     quality = reference.compare(runtime)
     expected = exact if is_whole else reference.compare(Session(model, "exact"))
     for output in astray(quality, expected, _DOUBTFUL_DB)[:1]:
@@ -123,10 +123,9 @@ def _timed(runtime: Adapter, file: Flatbuffer | None, verified: Verified) -> Ver
         in_float = (
             _READ_ONNX[job.target.runtime.engine](job.source) if file is None else LiteRt(write(job.source, feeds))
         )
-        own, other = latencies_ms([runtime, in_float], feeds, TIMED_SECONDS)
+        timed = with_speed(verified, [runtime, in_float], feeds, TIMED_SECONDS)
     except ModelError:  # the source may have ops that the passes took out
         return replace(verified, latency_ms=latencies_ms([runtime], feeds, TIMED_SECONDS)[0], float_latency_ms=None)
-    timed = replace(verified, latency_ms=own, float_latency_ms=other)
-    if timed.is_slower and other > _TRIFLING_MS:
+    if timed.is_slower and (timed.float_latency_ms or 0) > _TRIFLING_MS:
         job.log.warn(f"The result is slower than float on {runtime.name}, on this CPU. Time it on your device.")
     return timed

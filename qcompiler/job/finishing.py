@@ -15,7 +15,7 @@ from qcompiler.job.counting import rechecked
 from qcompiler.job.deployment import deploy
 from qcompiler.job.opening import completed
 from qcompiler.job.refining import note_overrun
-from qcompiler.job.remarks import layer_report, remark
+from qcompiler.job.remarks import form_of, layer_report, remark
 from qcompiler.job.result import Result
 from qcompiler.job.verification import verify
 from qcompiler.measure.floors import holding, shortfall, standing
@@ -35,7 +35,8 @@ def finish(program: Program, context: Context) -> Result:
     context.moments.clear()
     with context.stage("emit"):
         model = emit(program, target)
-    if context.source.is_huge:
+    form = form_of(program, context)
+    if context.source.is_huge or context.decoder is not None:
         _forget_float_weights(program)
     with context.stage("verify"):
         if log.limits:
@@ -70,6 +71,8 @@ def finish(program: Program, context: Context) -> Result:
         violations=tuple(broken),
         latency_ms=verified.latency_ms,
         float_latency_ms=verified.float_latency_ms,
+        prompt=verified.prompt,
+        form=form,
         layers=tuple(layers),
         repairs=tuple(log.repairs),
         suspects=tuple(log.suspects[:_SUSPECTS]),

@@ -15,6 +15,7 @@ import numpy as np
 
 from qcompiler.config import Config
 from qcompiler.data import Dataset
+from qcompiler.data.decoders import Decoder
 from qcompiler.distributed.crew import Crew
 from qcompiler.distributed.ranks import Ranks
 from qcompiler.errors import DataError, QCompilerError, brief
@@ -22,6 +23,7 @@ from qcompiler.files import Files
 from qcompiler.frontends import input_specs
 from qcompiler.ir import serialize
 from qcompiler.ir.model import Array, Model
+from qcompiler.ir.plan import Choice
 from qcompiler.ir.program import Program
 from qcompiler.job.split import MOST_SAMPLES, Split
 from qcompiler.log import Log
@@ -74,6 +76,25 @@ class Job:
     def is_blind(self) -> bool:
         """Whether the only sample is made up, so that nothing may be learnt from it."""
         return self.split is not None and self.split.made_up
+
+    @property
+    def decoder(self) -> Decoder | None:
+        """The model's interface, if it runs on windows of tokens."""
+        return None if self.split is None else self.split.fitting.decoder
+
+    @property
+    def streams(self) -> bool:
+        """Whether it is a decoder with no grids for activations. Its layers are fitted in turn, on no statistics."""
+        config = self.config
+        has_grids = (
+            config.activation_bits not in (None, "float") or config.activation_method or config.activation_search
+        )
+        return self.decoder is not None and not has_grids
+
+    @property
+    def choice(self) -> Choice:
+        """What holds for the nodes that no rule or pass has chosen for."""
+        return self.config.choice().then(Choice(activation_bits="float" if self.streams else None))
 
     @cached_property
     def data(self) -> Dataset:

@@ -13,7 +13,7 @@ from qcompiler import frontends, targets
 from qcompiler.config import Config
 from qcompiler.data import Dataset, open_data
 from qcompiler.data.dataset import FEW_SAMPLES
-from qcompiler.errors import DataError, ModelError, brief
+from qcompiler.errors import ConfigError, DataError, ModelError, brief
 from qcompiler.files import Files
 from qcompiler.frontends import input_specs
 from qcompiler.ir import serialize
@@ -21,6 +21,7 @@ from qcompiler.ir.cutting import join
 from qcompiler.ir.model import Model
 from qcompiler.ir.opsets import downgrade, upgrade
 from qcompiler.ir.program import Program
+from qcompiler.job.decoding import decoder_of, refuse_options, tokens_of, windows
 from qcompiler.job.job import Job
 from qcompiler.job.refining import check_torch, open_refinement
 from qcompiler.job.runnable import make_runnable
@@ -28,6 +29,7 @@ from qcompiler.job.split import MOST_SAMPLES, Share, Split
 from qcompiler.job.states import unrolled
 from qcompiler.log import Log
 from qcompiler.measure.original import Original
+from qcompiler.measure.perplexity import TextReference
 from qcompiler.progress import ProgressOption, silent
 from qcompiler.qdq import metadata
 from qcompiler.qdq.lift import restore_dequantizers
@@ -38,6 +40,7 @@ from qcompiler.targets.loading import descriptor_files
 
 _ENOUGH = 128
 _FLOOR_SHARE = 0.25
+_WINDOWS = Share(1 / 4, 16)
 _REFINEMENT = Share(0.1, 256, few=32)
 
 
@@ -48,10 +51,12 @@ def open_job(
     progress: ProgressOption = None,
     files: Files | None = None,
     may_cut: bool = False,
+    decodes: bool = False,
 ) -> tuple[Program, Job]:
     """Read and check everything that can be, before any long work. `files` is told of all that is read.
 
     With `may_cut`, the program may be only the part that ONNX Runtime can run: pass what comes of it to `completed`.
+    With `decodes`, a decoder runs on windows of tokens.
     """
     log, progress, files = Log(), progress or silent, files or Files()
     check_torch(config)
@@ -61,20 +66,27 @@ def open_job(
     files.writes_in(config.dump, "the dump")
     progress("read", 0, 0)
     source = None if data is None else open_data(data, config.preprocess)
-    loaded, parts = frontends.load(model, source)
+    loaded, parts = frontends.load(model, source, decodes)
     files.reads(*parts, *(source.paths if source else ()))
     if loaded.opset > SURE_OPSET and loaded.opset > newest_opset():
         log.note(f"Opset {loaded.opset} is too new for ONNX Runtime, so the model now has {newest_opset()}.")
         loaded = downgrade(loaded, newest_opset())
-    split = None
-    if source is not None:
+    split, original = None, None
+    if decodes and (decoder := decoder_of(loaded, source, config)) is not None:
+        refuse_options(config, target)
+        original = Original(loaded)
+        tokens = source and tokens_of(source, decoder, model, config, files)
+        split = replace(_split(windows(original.session(), decoder, tokens), config, log), made_up=source is None)
+    elif source is not None:
         dataset = unrolled(loaded, source, config.state, log) if config.state else source.bind(input_specs(loaded))
         if not target.runtime.dynamic_shapes:
             loaded, shapes = with_static_shapes(loaded, dataset, target.name)
             if fixed := ", ".join(f"'{name}' to {shape}" for name, shape in shapes.items()):
                 log.note(f"The target takes no free dimensions, so the data fixed {fixed}.")
         split = _split(dataset, config, log)
-    job = open_refinement(Job(target, config, Original(loaded), split, files, progress, log))
+    if config.tokenizer is not None and not (source and source.texts):
+        raise ConfigError("--tokenizer is for a decoder's text, and the data is none. Give a .txt or .jsonl file.")
+    job = open_refinement(Job(target, config, original or Original(loaded), split, files, progress, log))
     if config.device != "cpu" and not has_cuda():
         job.log.warn(
             "Statistics were gathered on the CPU. For the GPU, install onnxruntime-gpu in place of onnxruntime."
@@ -142,6 +154,15 @@ def _split(data: Dataset, config: Config, log: Log) -> Split:
 def with_vouching(job: Job) -> Job:
     """With samples set aside for the figures of a compile, if there are enough: a quarter of all."""
     config, split = job.config, job.samples
+    if job.decoder is not None:
+        job = replace(job, split=split.with_vouching(_WINDOWS.of(len(split.fitting)), config.seed))
+        if isinstance(reference := job.final_reference, TextReference) and reference.is_guessing:
+            job.log.warn(
+                f"The float model's perplexity on the text is {reference.perplexity:,.0f}, so it is only guessing. "
+                "Check that the tokenizer is its own, and that it knows the language."
+            )
+            job.log.doubts.append("The figures are from text that the float model cannot read.")
+        return job
     # Each is run twice more, which only a plain compile of a large model would notice.
     most = 32 if config.effort == "fast" else 64
     most = MOST_SAMPLES if config.has_floor or config.state or job.original.is_small else most * (1 + config.is_narrow)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from qcompiler.ir.kernels import kernel_sources
 from qcompiler.ir.layers import slot_seen, weight_indices
 from qcompiler.ir.model import Model
 from qcompiler.ir.plan import Choice, Slot
 from qcompiler.ir.program import Node, Program, is_constant, kind
+from qcompiler.job.job import Job
 from qcompiler.job.leftovers import remark_on_size
 from qcompiler.job.verification import Verified
 from qcompiler.log import Kind
@@ -35,6 +38,21 @@ def remark(model: Model, program: Program, verified: Verified, layers: list[Laye
     if broken:
         log.warn(f"The result breaks rules of target '{name}', which may refuse it or run it wrongly.", "broken_rules")
         log.doubts.append(f"The figures may not hold on '{name}', whose rules it breaks.")
+
+
+def form_of(program: Program, job: Job) -> str | None:
+    """Of a decoder, for which much is chosen unasked."""
+    if job.decoder is None:
+        return None
+    counts = Counter(str(slot.format) for slot in program.plan.of("weight")).most_common()
+    parts = [f"{count} weight{'s' * (count > 1)} in {format}" for format, count in counts]
+    activations = program.plan.of("activation")
+    if scaled := sum(slot.dynamic for slot in activations):
+        parts.append(f"{scaled} activations in uint8, scaled at run time")
+    if len(activations) > scaled:
+        parts.append(f"{len(activations) - scaled} activations on fixed grids")
+    parts += ["float activations"] * (not activations) + ["the residual stream rotated"] * program.plan.rotated
+    return "; ".join(parts)
 
 
 def layer_report(program: Program, node: Node, integer: set[str] | None, exact: dict[str, str]) -> LayerReport:

@@ -24,9 +24,10 @@ _PACKAGES = ("onnx", "onnxruntime", "numpy", "scipy", "highspy", "torch", "onnxs
 _FILES = {"data": "DATA", "teacher": "FLOAT", "output": "OUT.onnx"}  # and what stands for one that has no path
 _REPEATED = ("keep", "protect", "budget", "shape", "state")
 _SHARED = ("target", "weight_bits", "activation_bits", "sensitivity", "shape", "effort", "seed", "preprocess")
+_OF_LOOPS = ("state", "tokenizer", "block_size")
 _CONFIG_FLAGS = {  # the fields of `Config` that each command has flags for
     "sweep": _SHARED,
-    "quantize": (*_SHARED, "budget", "min_sqnr", "max_drop", "time_limit", "device", "io", "chip", "state"),
+    "quantize": (*_SHARED, "budget", "min_sqnr", "max_drop", "time_limit", "device", "io", "chip", *_OF_LOOPS),
 }
 _OF_ONE_RUN = ("debug", "dump", "cache")
 

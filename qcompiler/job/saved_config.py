@@ -46,6 +46,8 @@ def plain(item: Any, key: str) -> Any:
         return [plain(each, key) for each in item]
     if isinstance(item, Path):
         return os.fspath(item.absolute())
+    if key == "tokenizer":
+        raise ConfigError("a config file cannot hold a tokenizer object. Give the tokenizer by its file.")
     if callable(item):
         raise ConfigError(f"a config file cannot hold the function given as '{key}'. Pass `result.config` instead.")
     return item.pattern if isinstance(item, re.Pattern) else item

@@ -23,7 +23,7 @@ _MOST_STEPS, _MOST_SEQUENCES = 4096, 64
 def unrolled(model: Model, source: Source, states: Mapping[str, str], log: Log) -> Dataset:
     """An input of two axes or more has its steps along a second axis in the data. A smaller one is a setting."""
     specs, session = {spec.name: spec for spec in input_specs(model)}, Session(model)
-    _check_names(states, list(specs), session.outputs)
+    check_names(states, list(specs), session.outputs)
     given = [spec for name, spec in specs.items() if name not in states.values()]
     stepped = {spec.name: _with_steps(spec) for spec in given if len(spec.shape or ()) > 1}
     if not stepped:
@@ -53,7 +53,7 @@ def unrolled(model: Model, source: Source, states: Mapping[str, str], log: Log) 
     return data
 
 
-def _check_names(states: Mapping[str, str], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+def check_names(states: Mapping[str, str], inputs: Sequence[str], outputs: Sequence[str]) -> None:
     for names, known, what in ((states, outputs, "output"), (states.values(), inputs, "input")):
         for name in (name for name in names if name not in known):
             hint = suggestion(name, known) or f" The {what}s are {', '.join(map(repr, known))}."

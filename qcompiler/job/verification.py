@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qcompiler.data.dataset import FEW_SAMPLES
+from qcompiler.data.decoders import TOKENS
 from qcompiler.errors import ModelError, VerificationError
-from qcompiler.ir.model import Model, graphs
+from qcompiler.ir.model import Array, Model, graphs
 from qcompiler.job.job import Job
 from qcompiler.measure.floors import blame
+from qcompiler.measure.perplexity import pieces
 from qcompiler.measure.quality import Quality, Reference
 from qcompiler.measure.verdict import GOOD_DB, Verdict, Way, verdict_on, verdict_without_data
 from qcompiler.report.records import figures_of, remarks_of
-from qcompiler.runtime.session import Mode, Session
+from qcompiler.report.schema import Prompt
+from qcompiler.runtime.session import Mode, Runner, Session
 from qcompiler.runtime.speed import SLOWER, latencies_ms
 from qcompiler.runtime.validation import validate
 
 _TIMED_SECONDS = 0.4
+_PROMPT = 128  # tokens
 # With these a model may, like a detector, give more or fewer results when its numbers change.
 _SIZED_BY_VALUES = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "Range", "If", "Loop")
 
@@ -28,6 +33,7 @@ class Verified:
     quality: Quality
     latency_ms: float | None = None  # of one sample
     float_latency_ms: float | None = None
+    prompt: Prompt | None = None  # of a decoder, whose latency is then that of one more token
 
     @property
     def is_slower(self) -> bool:
@@ -100,5 +106,18 @@ def verify(
     elif timed:
         sessions = [session if mode == "default" else Session(model), job.original.as_users_run_it()]
         job.original.make_room()
-        return Verified(job, quality, *latencies_ms(sessions, next(reference.data.batches(1)).feeds, _TIMED_SECONDS))
+        return with_speed(Verified(job, quality), sessions, next(reference.data.batches(1)).feeds, _TIMED_SECONDS)
     return Verified(job, quality)
+
+
+def with_speed(verified: Verified, runners: Sequence[Runner], feeds: Mapping[str, Array], seconds: float) -> Verified:
+    """`runners` are the result and the float model."""
+    if (decoder := verified.job.decoder) is not None and decoder.states:
+        tokens = feeds[TOKENS][0]
+        count = min(_PROMPT, len(tokens) - 1)
+        own, other = latencies_ms(runners, decoder.feeds(tokens[:count]), seconds)
+        verified = replace(verified, prompt=Prompt(tokens=count, latency_ms=own, float_latency_ms=other))
+        _, cache = next(pieces(runners[0], decoder, tokens, [count]))
+        feeds, seconds = decoder.feeds(tokens[count : count + 1], count, cache), 4 * seconds
+    own, other = latencies_ms(runners, feeds, seconds)
+    return replace(verified, latency_ms=own, float_latency_ms=other)

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from qcompiler.data import Dataset
 from qcompiler.errors import ModelError
 from qcompiler.ir.model import Model, graphs
+from qcompiler.measure.perplexity import TextReference
 from qcompiler.measure.quality import Metric, Reference
 from qcompiler.runtime.session import Session, is_random
 
@@ -53,6 +54,8 @@ class Original:
 
     def batch_size(self, data: Dataset) -> int:
         """One for a model that declares a free batch but has a batch of one written into it."""
+        if data.decoder is not None:  # whose logits are large
+            return 1
         if self._batch_size is None:
             session, few = self.session(), data.sample(2)
             singles = [session.run(batch.feeds) for batch in few.batches(1)]
@@ -73,5 +76,10 @@ class Original:
 
     def reference(self, data: Dataset, metric: Metric | None = None) -> Reference:
         if (key := (data.origin, data.numbers.tobytes(), id(metric))) not in self._references:
-            self._references[key] = Reference(self.session(), data, min(self.batch_size(data), 4), metric)
+            self._references[key] = reference_on(self.session(), data, min(self.batch_size(data), 4), metric)
         return self._references[key]
+
+
+def reference_on(session: Session, data: Dataset, batch_size: int, metric: Metric | None = None) -> Reference:
+    decoder = data.decoder
+    return Reference(session, data, batch_size, metric) if decoder is None else TextReference(session, data, decoder)

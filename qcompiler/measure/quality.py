@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -17,19 +17,11 @@ from qcompiler.measure.errors import BEST_DB, as_array, decibels
 from qcompiler.measure.labels import Answers
 from qcompiler.measure.readings import Reading, reading_of
 from qcompiler.measure.tally import OutputQuality, Tally
-from qcompiler.runtime.session import Mode, Session
+from qcompiler.runtime.session import Mode, Runner, Session
 
 _MOST_BYTES = 256 << 20  # of float outputs that are kept
 
 Metric = Callable[[dict[str, Array], Array | None], float]
-
-
-class Runner(Protocol):
-    """A session, or a model on another runtime."""
-
-    outputs: list[str]
-
-    def run(self, feeds: Mapping[str, Array]) -> Sequence[Any]: ...
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from qcompiler.ir.model import Array
 from qcompiler.measure.errors import are_probabilities, by_channel, finite, unmasked
 
-OutputKind = Literal["integers", "classes", "probability", "map", "embedding", "values"]
+OutputKind = Literal["integers", "classes", "probability", "map", "embedding", "values", "tokens"]
 
 _GAP = 100.0  # in power, between two groups of channels
 _SCORES = re.compile(r"logit|class|prob|seg|mask", re.IGNORECASE)

@@ -28,6 +28,14 @@ class OutputQuality:
     varied_db: float | None = None  # the SQNR of what varies between samples, without each channel's mean
     sqnr_interval: Interval | None = None
     interval: Interval | None = None  # of the overlap if there is one, else of the agreement
+    perplexity: float | None = None  # of a decoder
+    float_perplexity: float | None = None
+    rise_interval: Interval | None = None
+
+    @property
+    def rise(self) -> float | None:
+        """Of the perplexity, in percent."""
+        return self.perplexity and self.float_perplexity and 100 * (self.perplexity / self.float_perplexity - 1)
 
     @property
     def headline(self) -> str:
@@ -49,6 +57,9 @@ class OutputQuality:
         if self.agreement is None:
             return found
         agreement = f"agreement {self.agreement:.1f}%{_span(self.interval, '.0f')}"
+        if self.rise is not None:
+            rise = f"{self.rise:+.1f}%{_span(self.rise_interval, '+.1f')}"
+            return [f"perplexity {self.float_perplexity:.2f} → {self.perplexity:.2f}, {rise}", agreement, *found]
         return [*found, f"{agreement} if these are class scores"] if self.kind == "values" else [agreement, *found]
 
 
@@ -106,7 +117,7 @@ class Tally:
         whole, parts = share(noises.sum(), signals.sum()), [share(*sums) for sums in self._groups]
         found = replace(found, sqnr_db=decibels(whole), worst_channels_db=decibels(max([whole, *parts])))
         if len(noises) > 1 and noises.sum() > 0 and signals.sum() > 0:
-            reach = 10 / math.log(10) * _spread(noises / noises.sum() - signals / signals.sum())
+            reach = 10 / math.log(10) * half_width(noises / noises.sum() - signals / signals.sum())
             found = replace(found, sqnr_interval=(decibels(whole) - reach, decibels(whole) + reach))
         if self._channels is not None and self._rows >= _FEWEST_VARIED:
             varied = signals.sum() - power(self._channels) / self._rows
@@ -127,7 +138,7 @@ class Tally:
         return replace(found, overlap=float(100 * kept.sum() / counted.sum()), interval=_wilson(kept, counted))
 
 
-def _spread(influences: Array) -> float:
+def half_width(influences: Array) -> float:
     """Half the width of an interval, from how much each sample pulls on the figure. Few samples widen it."""
     count = len(influences)
     return (1.96 + 2.5 / (count - 1)) * math.sqrt(power(influences) * count / (count - 1))

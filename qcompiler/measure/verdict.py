@@ -18,6 +18,7 @@ GOOD_DB = 30.0  # noise this far under what varies changes only decisions that w
 _LEVELS: tuple[Level, ...] = ("good", "check it", "poor")
 # For each measure, the least that is good, and the least that is not poor.
 _AGREEMENT, _OVERLAP, _COSINE, _SQNR, _VARIED = (95, 85), (90, 75), (0.99, 0.95), (20, 10), (10, 3)
+_RISE, _NEXT_TOKENS = (3, 20), (90, 65)  # text has many near ties, so fewer choices agree than a classifier's
 _GONE_DB = 6.0  # decisions may survive it, but the scores behind them are of no use
 
 
@@ -46,6 +47,7 @@ def verdict_on(quality: Quality, doubts: Sequence[str] = (), way: Way = "floor",
         doubts = [f"{quality.samples} samples cannot tell a good result from a poor one: {about}.", *doubts]
     if doubts:
         step = "Run `qcompiler compare` on a few hundred other real samples."
+        step = "Try it on your own prompts, or compile it with more text." if worst.kind == "tokens" else step
         return Verdict("check it", " ".join(doubts), step, kind="undecided")
     others = ", and no output is worse" * (len(quality.outputs) > 1)
     return Verdict(
@@ -66,6 +68,11 @@ def _findings(output: OutputQuality) -> Iterator[tuple[int, str, bool]]:
     """For each measure that suits the output: a rank in `_LEVELS`, the figure, and whether more samples could tell."""
     level, varied = output.worst_channels_db, output.varied_db
     is_faint = level is not None and min(level, level if varied is None else varied) >= GOOD_DB
+    if output.rise is not None and output.agreement is not None:
+        text, (low, high) = ", ".join(output.figures[:2]), output.rise_interval or (output.rise, output.rise)
+        yield _ranked(-output.rise, (-high, -low), (-_RISE[0], -_RISE[1]), text)
+        yield _ranked(output.agreement, output.interval, _NEXT_TOKENS, text, is_faint)
+        return
     if output.overlap is not None:
         yield _ranked(output.overlap, output.interval, _OVERLAP, output.headline, is_faint)
     elif output.cosine is not None:
@@ -99,6 +106,9 @@ def _ranked(
 
 
 def _step(output: OutputQuality, way: Way) -> tuple[str, str, Kind]:
+    if output.kind == "tokens":
+        step = "Try it on your own prompts. To get closer, give it more bits, float activations or smaller blocks"
+        return f"{step}, and more text like yours.", "", "other"
     if way == "pruning":
         return "Keep more, or train it with `qcompiler finetune`, with the original as --teacher.", "", "untrained"
     if way == "more training":

@@ -184,8 +184,9 @@ class _Emitter:
         packed = _container(quantizer, format.storage_bits)
         stored_type = packed if quantizer.table is None else np.dtype(_TYPES[format.storage_bits][False])
         stored = integers if quantizer.table is None else np.searchsorted(quantizer.table, integers)
-        initializer, turned = self.initializer(f"{name}_q", stored.astype(stored_type, copy=False))
         read_type = quantizer.dtype if format.cast or quantizer.table is not None else packed
+        may_turn = format.storage_bits == 8 or (format.storage_bits == 4 and read_type == packed)
+        initializer, turned = self.initializer(f"{name}_q", stored.astype(stored_type, copy=False), may_turn)
         if sum(map(len, groups)) == len(tensor.outputs):  # the name goes to what the readers now read
             self.program.tensor_names.taken.discard(name)
         for readers in groups:
@@ -227,15 +228,15 @@ class _Emitter:
             steps = self.add("Sub", [steps, spread(as_float(parameters[1]))], f"{name}_steps", near)
         return self.add("Mul", [steps, spread(parameters[0])], name, near)
 
-    def initializer(self, name: str, integers: Array) -> tuple[Tensor, bool]:
+    def initializer(self, name: str, integers: Array, may_turn: bool) -> tuple[Tensor, bool]:
         """The constant that holds them, and whether as their transpose. Tied weights have one."""
-        if integers.size <= SMALL or integers.dtype not in (np.int8, np.uint8):
+        if integers.size <= SMALL or integers.dtype.itemsize > 1:
             return self.program.constant(name, integers), False
         known = self.stored[fingerprint(integers)]
         for earlier in known:
             if np.array_equal(earlier.values, integers):
                 return earlier, False
-        for earlier in self.stored[fingerprint(integers.T)] if integers.ndim == 2 else ():
+        for earlier in self.stored[fingerprint(integers.T)] if integers.ndim == 2 and may_turn else ():
             if np.array_equal(earlier.values, integers.T):
                 return earlier, True
         known.append(self.program.constant(name, integers))

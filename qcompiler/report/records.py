@@ -78,7 +78,8 @@ class Measured(Paged):
     def _samples(self) -> str:
         if not self.samples:
             return "made-up input"
-        return f"{self.samples} {'held-out' if self.held_out else 'calibration'} samples"
+        unit = "windows of text" if any(output.kind == "tokens" for output in self.outputs) else "samples"
+        return f"{self.samples} {'held-out' if self.held_out else 'calibration'} {unit}"
 
     def _quality(self) -> Rows:
         outputs = sorted(self.outputs, key=lambda output: output.worst_channels_db or 0)

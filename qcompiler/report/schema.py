@@ -26,6 +26,14 @@ class LayerReport(Record):
     reason: str | None  # why not
 
 
+class Prompt(Record):
+    """How long a decoder takes to read one."""
+
+    tokens: int
+    latency_ms: float
+    float_latency_ms: float
+
+
 class Report(Measured):
     """What was done to a model, and how good the result is."""
 
@@ -42,6 +50,8 @@ class Report(Measured):
     widths: dict[str, Bits] | None = None  # that a search chose, by tensor
     latency_ms: float | None  # of one sample
     float_latency_ms: float | None
+    prompt: Prompt | None = None  # of a decoder, whose `latency_ms` is that of each further token
+    form: str | None = None  # that a decoder was given
     layers: tuple[LayerReport, ...]
     repairs: tuple[Repair, ...]
     suspects: tuple[Suspect, ...]  # the worst first
@@ -60,6 +70,8 @@ class Report(Measured):
 def _rows(report: Report) -> Rows:
     yield from report._verdict()
     yield "Target", f"{report.target}, opset {report.opset}"
+    if report.form is not None:
+        yield "Form", report.form
     yield "Checked", f"ONNX checker; {report.session} against float on {report._samples}"
     count = len(report.violations)
     yield "Rules", f"{count} violation{'s' * (count > 1)} of the target's" if count else "meets all of the target's"
@@ -82,9 +94,11 @@ def _rows(report: Report) -> Rows:
     for each in report.budgets:
         yield "Budget", f"{each.key}={each.asked} holds: {each.text(each.used or 0)} of {each.text(each.limit)}"
     if report.latency_ms is not None and report.float_latency_ms is not None:
-        speed = report.float_latency_ms / report.latency_ms
-        before, after = milliseconds(report.float_latency_ms), milliseconds(report.latency_ms)
-        yield "Latency", f"{before} → {after} ({speed:.2f}× the speed)"
+        if (prompt := report.prompt) is not None:
+            yield "Prompt", f"{_speed(prompt.float_latency_ms, prompt.latency_ms)} for {prompt.tokens} tokens"
+            yield "Decoding", f"{_speed(report.float_latency_ms, report.latency_ms)} for each further token"
+        else:
+            yield "Latency", _speed(report.float_latency_ms, report.latency_ms)
     elif report.latency_ms is not None:
         yield "Latency", milliseconds(report.latency_ms)
     if deployment is None:
@@ -96,6 +110,10 @@ def _rows(report: Report) -> Rows:
     if len(report.repairs) > MOST_LINES:
         yield "Repaired", f"and {len(report.repairs) - MOST_LINES} more tensors"
     yield from report._remarks()
+
+
+def _speed(before: float, after: float) -> str:
+    return f"{milliseconds(before)} → {milliseconds(after)} ({before / after:.2f}× the speed)"
 
 
 def _kernels(report: Report) -> Iterator[str]:

@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -39,6 +39,14 @@ SESSIONS = {
 
 class LoadError(ModelError):
     """ONNX Runtime refuses the model, whatever the data."""
+
+
+class Runner(Protocol):
+    """A session, or a model on another runtime."""
+
+    outputs: list[str]
+
+    def run(self, feeds: Mapping[str, Array]) -> Sequence[Any]: ...
 
 
 class Session:

@@ -13,8 +13,7 @@ import onnx
 
 from qcompiler.ir.layers import LINEAR
 from qcompiler.ir.model import Array, Model, graphs
-from qcompiler.runtime.adapters.base import Adapter
-from qcompiler.runtime.session import Mode, Session
+from qcompiler.runtime.session import Mode, Runner, Session
 
 SLOWER = 1.05  # less is within the noise of timing
 INTEGER_KERNELS = frozenset(
@@ -39,9 +38,7 @@ def integer_layers(model: Model, mode: Mode = "default") -> set[str]:
     return {names[int(number)] for node in kernels for number in re.findall(r"<(\d+)>", node.name)}
 
 
-def latencies_ms(
-    sessions: Sequence[Session | Adapter], feeds: Mapping[str, Array], seconds: float = 1.0
-) -> list[float]:
+def latencies_ms(sessions: Sequence[Runner], feeds: Mapping[str, Array], seconds: float = 1.0) -> list[float]:
     """Median latencies. The sessions take turns, so that noise hits them alike; each timed run follows a warm one."""
     times: list[list[float]] = [[] for _ in sessions]
     deadline = time.perf_counter() + seconds
