@@ -78,11 +78,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class Timeline:
-    """The order in which a model runs, and the bytes of activations that are live during each step."""
+    """The order in which a model runs, and the activations that are live during each step."""
 
     shapes: dict[str, tuple[int, ...]]  # of the inputs that it was counted for
     steps: tuple[str, ...]  # the first node of each op or fused group
-    cuts: tuple[int, ...]
+    cuts: tuple[int, ...]  # in bytes
+    tensors: tuple[tuple[str, ...], ...] = ()  # of each cut; empty where the file is from before they were listed
 
 
 @dataclass

@@ -16,7 +16,7 @@ from qcompiler.version import __version__
 
 KEY = "qcompiler"
 FORMAT_VERSION = 1
-_SCHEDULE = TypeAdapter[Timeline | None](Timeline | None)
+_SCHEDULE = TypeAdapter(Timeline)
 
 
 @dataclasses.dataclass
@@ -41,10 +41,23 @@ def write(model: onnx.ModelProto, metadata: Metadata) -> None:
         for format, scales in by_format.items()
     ]
     table = {"format_version": FORMAT_VERSION, **vars(metadata), "formats": formats}
-    table["schedule"] = metadata.schedule and vars(metadata.schedule)
+    table["schedule"] = metadata.schedule and _packed(metadata.schedule)
     remove(model)
     model.metadata_props.add(key=KEY, value=json.dumps(table, separators=(",", ":"), ensure_ascii=False))
     model.producer_name, model.producer_version = "qcompiler", __version__
+
+
+def _packed(schedule: Timeline) -> dict[str, Any]:
+    """A tensor may be live for thousands of steps, so its name is stored once, and the cuts hold its number."""
+    numbers: dict[str, int] = {}
+    cuts = [[numbers.setdefault(name, len(numbers)) for name in cut] for cut in schedule.tensors]
+    return {**vars(schedule), "tensors": cuts, "names": list(numbers)}
+
+
+def _unpacked(table: dict[str, Any]) -> Timeline:
+    names = dict(enumerate(table.get("names", ())))
+    tensors = [[names[number] for number in cut] for cut in table.get("tensors", ())]
+    return _SCHEDULE.validate_python({**table, "tensors": tensors})
 
 
 def is_in(model: onnx.ModelProto) -> bool:
@@ -74,6 +87,7 @@ def read(model: onnx.ModelProto) -> Metadata | None:
             formats.update(dict.fromkeys(scales, Format(**entry)))
         groups = [tuple(group) for group in table["groups"]]
         origin = table["version"], table["target"], table["target_version"]
-        return Metadata(*origin, groups, formats, table["fixed"], _SCHEDULE.validate_python(table.get("schedule")))
+        schedule = None if table.get("schedule") is None else _unpacked(table["schedule"])
+        return Metadata(*origin, groups, formats, table["fixed"], schedule)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"the model's '{KEY}' metadata is damaged ({brief(error)}). Remove that entry.") from error

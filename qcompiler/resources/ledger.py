@@ -132,7 +132,8 @@ class Ledger:
         return self.flow.cuts(self.buffers(formats))
 
     def timeline(self) -> Timeline:
-        return Timeline(self.shapes, tuple(step.nodes[0] for step in self.flow.steps), tuple(self.cuts()))
+        steps = tuple(step.nodes[0] for step in self.flow.steps)
+        return Timeline(self.shapes, steps, tuple(self.cuts()), tuple(self.flow.live()))
 
     def bops(self, product: Product, formats: Formats | None = None) -> int:
         return product.macs * self.bits(product.input, formats) * self.bits(product.weight, formats)

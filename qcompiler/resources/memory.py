@@ -71,6 +71,14 @@ class Flow:
             changes[span.stop] -= size
         return list(itertools.accumulate(changes[:-1]))
 
+    def live(self) -> list[tuple[str, ...]]:
+        """The tensors of each cut, the oldest first."""
+        names: list[list[str]] = [[] for _ in self.steps]
+        for buffer, span in zip(self.buffers, self.spans(), strict=True):
+            for place in span:
+                names[place].append(buffer.tensor)
+        return [tuple(each) for each in names]
+
 
 def key_of(slot: Slot) -> str:
     return slot.tie or slot.tensor

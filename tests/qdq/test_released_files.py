@@ -23,6 +23,13 @@ def test_the_metadata_is_read_whole():
     assert fixed.fixed and set(fixed.fixed) <= set(fixed.formats)
 
 
+def test_a_schedule_that_lists_no_tensors_is_kept_and_can_be_counted_again():
+    path = FIXTURES / "qdq_v1_mixed.onnx"
+    stored, counted = metadata.read(onnx.load(path)).schedule, qc.inspect(path).schedule
+    assert stored.tensors == () and metadata.read(qc.to_onnx(qc.to_torch(path))).schedule == stored
+    assert counted.cuts == stored.cuts and len(counted.tensors) == len(stored.cuts) and all(counted.tensors)
+
+
 @pytest.mark.parametrize(("name", "target"), FILES.items())
 def test_a_file_is_checked_and_comes_back_from_torch_unchanged(name, target):
     stored = onnx.load(FIXTURES / name)
