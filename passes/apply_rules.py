@@ -31,6 +31,7 @@ class ApplyRules(Pass):
         target = context.target
         for choice in context.config.asked():
             _check_offer(choice, list(context.matcher.treatments.values()), target, "")
+        _tell_of_idle_sets(program, context)
         if not context.config.rules:
             return
         selector, plan = Selector(program, context), program.plan
@@ -42,6 +43,18 @@ class ApplyRules(Pass):
             for node in nodes if rule.choice() != Choice() else ():
                 plan.choices[node.name] = plan.choices.get(node.name, Choice()).then(rule.choice())
                 plan.selected[node.name] = (*plan.selected.get(node.name, ()), number)
+
+
+def _tell_of_idle_sets(program: Program, context: Context) -> None:
+    """A descriptor serves many models, so this is no error. But a misspelt class or path would go unseen."""
+    idle = {name: members for name, members in context.target.sets.items() if members.by_origin}
+    for name in (name for node in (program.nodes() if idle else ()) for name in context.matcher.sets_of(node)):
+        idle.pop(name, None)
+    for name, members in idle.items():
+        found = (node.modules if members.module else [node.scope] for node in program.nodes())
+        known, what = sorted({each for own in found for each in own} - {""}), "classes" if members.module else "scopes"
+        hint = f"Its {what} are {listing(known, 6)}." if known else f"It records no {what}: choose by 'ops' alone."
+        context.log.note(f"The target's set '{name}' holds no node of this model. {hint}")
 
 
 def _replaced(program: Program, context: Context, nodes: list[Node], function: Replace, where: str) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from qcompiler.ir import ops
 from qcompiler.ir.layers import Layer, weight_indices
 from qcompiler.ir.plan import Slot
-from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind
+from qcompiler.ir.program import Node, Program, Tensor, in_scope, is_constant, is_float, kind
 from qcompiler.ir.quantizer import Format, Quantizer
 from qcompiler.targets.predicates import holds
 from qcompiler.targets.schema import Fusion, OpSet, Target
@@ -62,23 +63,36 @@ class Matcher:
         self.target = target
         self.treatments = {name: target.treatment(name) for name in target.sets}
         self._by_op: dict[str, list[str]] = defaultdict(list)
+        self._by_origin: list[str] = []
+        self._overlaid: dict[tuple[str, ...], OpSet] = {}
         for name, members in sorted(target.sets.items(), key=lambda item: len(item[1].when)):
+            if members.by_origin:
+                self._by_origin.append(name)
+                continue
             for op in members.ops:
                 self._by_op[op].append(name)
 
     def sets_of(self, node: Node) -> list[str]:
         """The sets that hold `node`, the one that it belongs to last."""
-        for op in [kind(node)] if node.domain else [kind(node), "*"]:
-            names = [
-                name for name in self._by_op.get(op, ()) if all(holds(p, node) for p in self.treatments[name].when)
-            ]
-            if names:
-                return names
-        return []
+        types = [kind(node)] if node.domain else [kind(node), "*"]
+        names: list[str] = []
+        for op in types:
+            names = names or [name for name in self._by_op.get(op, ()) if _meets(node, self.treatments[name])]
+        for name in self._by_origin:
+            members = self.treatments[name]
+            if (any(op in members.ops for op in types) if members.ops else names) and _meets(node, members):
+                names.append(name)
+        return names
 
     def treatment(self, node: Node) -> OpSet | None:
-        names = self.sets_of(node)
-        return self.treatments[names[-1]] if names else None
+        if not (names := self.sets_of(node)):
+            return None
+        if not (over := [name for name in names if name in self._by_origin]):
+            return self.treatments[names[-1]]
+        stack = tuple(names[-len(over) - 1 :])
+        if stack not in self._overlaid:
+            self._overlaid[stack] = functools.reduce(self.target.overlaid, stack[1:], self.treatments[stack[0]])
+        return self._overlaid[stack]
 
     def kernels(
         self, program: Program, alone: Collection[str] = (), cuts: Collection[str] = ()
@@ -133,6 +147,15 @@ class Matcher:
                 return []
             steps.append([node])
         return steps
+
+
+def _meets(node: Node, members: OpSet) -> bool:
+    """Whether the node meets all of a set's conditions but `ops`."""
+    if members.module and {name.lower() for name in members.module}.isdisjoint(map(str.lower, node.modules)):
+        return False
+    if members.scope and not any(in_scope(scope, node) for scope in members.scope):
+        return False
+    return all(holds(predicate, node) for predicate in members.when)
 
 
 def _with_bias(program: Program, node: Node) -> list[Node]:

@@ -121,7 +121,8 @@ def translate(table: Mapping[str, Any], stem: str, where: str) -> Table:
 
 
 def _key(name: str | None) -> str:
-    return str(word(name or ""))
+    key = str(word(name or ""))
+    return f"custom_{key}" if key == "other" else key  # the name that the default's set has
 
 
 class _Translation:
@@ -142,8 +143,11 @@ class _Translation:
             if key in given:
                 own = self.treatment(given[key].name or key, key, given[key].qc_options or platform.default_qco)
                 sets[key] = {"ops": list(ops), **({"when": list(when)} if when else {}), **own}
-        for key in (key for key in given if key not in OPERATORS and key not in ABSORBED):
-            self.lost["operator sets with no ONNX counterpart are left out"].append(given[key].name or "?")
+        for key, each in given.items():
+            if each.name and key and key not in OPERATORS and key not in ABSORBED:
+                sets[key] = self.custom(each.name, each.qc_options or platform.default_qco)
+            elif not key:
+                self.lost["operator sets with no name are left out"].append("?")
         fusions = {f"pattern_{n}": found for n, each in enumerate(patterns, 1) if (found := self.fusion(each, sets))}
         self.lost["unknown keys are ignored"] += _unknown_keys(platform)
         notes = [f"From MCT: {what} ({', '.join(dict.fromkeys(names))})." for what, names in self.lost.items() if names]
@@ -157,6 +161,18 @@ class _Translation:
             "sets": sets,
             "fusions": fusions,
         }
+
+    def custom(self, name: str, options: _Options) -> Table:
+        """MCT is told a custom set's layers with each call, and its file has only the name: the best guess at them."""
+        self.lost["custom sets hold the modules or layers whose class has their name"].append(name)
+        table: Table = {"module": [name], "grid": "own", **self.treatment(name, "*", options)}
+        if table.get("fixed_outputs"):  # it would be given to every node inside the module
+            self.lost["fixed outputs of custom sets are left out"].append(name)
+        if any("kernel_attr" in config.attr_weights_configs_mapping for config in options.configs):
+            table |= self.weights(name, options.configs)
+            if table["quantize"] == "none" and table["weights"]:
+                table["quantize"] = "weights"
+        return table | {"fixed_outputs": []}
 
     def treatment(self, name: str, key: str, options: _Options) -> Table:
         base, configs = options.configs[0], options.configs

@@ -23,11 +23,11 @@ def json_schema() -> str:
     for key in ("formats", "sets", "fusions"):
         tables = schema["properties"][key]
         tables["additionalProperties"] = {"anyOf": [tables["additionalProperties"], {"const": False}]}
-    needs = {"formats": "Formats", "sets": "OpSet", "fusions": "Fusion"}
-    whole = {
+    whole: dict[str, Any] = {
         key: {"additionalProperties": {"required": schema["$defs"][name].pop("required")}}
-        for key, name in needs.items()
+        for key, name in {"formats": "Formats", "fusions": "Fusion"}.items()
     }
+    whole["sets"] = {"additionalProperties": {"anyOf": [{"required": [key]} for key in ("ops", "module", "scope")]}}
     schema |= {"if": {"not": {"required": ["extends"]}}, "then": {"properties": whole}}
     return json.dumps(_with_single_items(schema), indent=2, ensure_ascii=False) + "\n"
 

@@ -45,8 +45,16 @@ def _predicate(text: str) -> str:
     return text
 
 
+def _class_name(text: str) -> str:
+    """Models record a class without its package, so `torch.nn.SiLU` is `SiLU`."""
+    if not (name := text.rpartition(".")[2].strip()):
+        raise ValueError("should be the name of a PyTorch module's or Keras layer's class, such as Conv2d")
+    return name
+
+
 OpType = Annotated[str, AfterValidator(_op_type)]
 Predicate = Annotated[Name, AfterValidator(_predicate)]
+ClassName = Annotated[str, AfterValidator(_class_name)]
 
 
 class Formats(Document):
@@ -127,7 +135,10 @@ class FixedOutput(Document):
     scale: float = Field(gt=0)
     zero_point: int = 0
 
-    def fits(self, format: Format) -> bool:
+    def is_among(self, offered: tuple[Format, ...]) -> bool:
+        """Whether the preferred format of its width has such a grid."""
+        if (format := next((each for each in offered if each.bits == self.bits), None)) is None:
+            return False
         signs = (True, False) if format.signed is None else (format.signed,)
         ends = [end for signed in signs for end in format.levels(signed)]
         shifts = not format.power_of_two or math.log2(self.scale).is_integer()
@@ -167,12 +178,30 @@ class Treatment(Document):
 
 
 class OpSet(Treatment):
-    """Nodes chosen by op type and predicates. What it leaves out comes from `defaults`."""
+    """Nodes chosen by op type, origin and predicates. What it leaves out comes from `defaults`.
 
-    ops: Many[OpType] = Field(min_length=1)
-    """ONNX op types; `domain.Op` for other domains; `*` for every standard op that no other set holds."""
+    A set with a `module` or a `scope` is laid over the set that a node would be in without it.
+    """
+
+    ops: Many[OpType] = ()
+    """ONNX op types; `domain.Op` for other domains; `*` for every standard op that no other set holds. Beside a
+    `module` or a `scope`, none stands for every op that another set holds."""
+    module: Many[ClassName] = ()
+    """Classes of PyTorch modules or Keras layers. The node must come from one, or from a module inside one."""
+    scope: Many[Annotated[str, Field(min_length=1)]] = ()
+    """Paths of PyTorch modules or Keras layers. The node must come from one, or from a module inside one."""
     when: Many[Predicate] = ()
     """Predicates that must all hold. `not_` in front turns one round."""
+
+    @model_validator(mode="after")
+    def _chooses(self) -> Self:
+        if not self.ops and not self.by_origin:
+            raise ValueError("the set holds no node: give it 'ops', 'module' or 'scope'")
+        return self
+
+    @property
+    def by_origin(self) -> bool:
+        return bool(self.module or self.scope)
 
 
 class Fusion(Document):
@@ -246,7 +275,8 @@ class Target(Document):
     formats: dict[Name, Formats] = Field(default_factory=dict)
     defaults: Treatment = Treatment()
     sets: dict[Name, OpSet] = Field(default_factory=dict)
-    """A node belongs to the matching set with the most predicates; among equals, to the last."""
+    """A node belongs to the matching set with the most predicates; among equals, to the last. Sets with a `module` or
+    a `scope` are laid over that one, in the same order."""
     fusions: dict[Name, Fusion] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -262,14 +292,15 @@ class Target(Document):
         for key, fusion in self.fusions.items():
             for name in (name for step in fusion.pattern for name in step if name not in self.sets):
                 raise ValueError(f"'fusions.{key}.pattern': no set '{name}'.{suggestion(name, self.sets)}")
-        for key in self.sets:
+        for key, own in self.sets.items():
+            if not own.ops and own.model_fields_set.isdisjoint(("quantize", "activations", "fixed_outputs")):
+                continue  # those come from the set under it
             treatment = self.treatment(key)
             offered = self.offered(treatment.activations)
             if treatment.quantize in ("both", "inputs", "outputs", "between") and not offered:
                 raise ValueError(f"'sets.{key}' quantizes activations: name their formats in 'activations'")
             for fixed in treatment.fixed_outputs:
-                format = next((each for each in offered if each.bits == fixed.bits), None)
-                if format is None or not fixed.fits(format):
+                if not fixed.is_among(offered):
                     raise ValueError(f"'sets.{key}.fixed_outputs' fit no {fixed.bits}-bit format of its activations")
         return self
 
@@ -278,6 +309,15 @@ class Target(Document):
         own = self.sets[name]
         inherited = self.defaults.model_fields_set - own.model_fields_set
         return own.model_copy(update={key: getattr(self.defaults, key) for key in inherited})
+
+    def overlaid(self, under: OpSet, name: str) -> OpSet:
+        """`under`, with what the set of that name says itself. A fixed output goes with the format that had it."""
+        own = self.sets[name]
+        said = {key: getattr(own, key) for key in own.model_fields_set & Treatment.model_fields.keys()}
+        said["activations"] = said.get("activations") or under.activations or self.treatment(name).activations
+        offered = self.offered(said["activations"])
+        said["fixed_outputs"] = tuple(f for f in said.get("fixed_outputs", under.fixed_outputs) if f.is_among(offered))
+        return under.model_copy(update=said)
 
     def offered(self, names: tuple[str, ...]) -> tuple[Format, ...]:
         return tuple(format for name in names for format in self.formats[name].expand(self.runtime.max_opset))

@@ -77,6 +77,6 @@ def _splice(program: Program, node: Node, new: Program) -> list[Node]:
         part.inputs, part.outputs = ([known.get(t.name, t) for t in each] for each in (part.inputs, part.outputs))
         keeps_name = any(tensor is first for tensor in part.outputs)
         part.name = node.name if keeps_name else program.node_names.fresh(f"{node.name}/{part.op}")
-        part.owner, part.scope = node.owner, node.scope
+        part.owner, part.scope, part.modules = node.owner, node.scope, node.modules
         node.owner.nodes.append(part)
     return parts

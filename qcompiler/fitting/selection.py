@@ -10,7 +10,7 @@ from qcompiler.config import Select
 from qcompiler.errors import ConfigError, suggestion
 from qcompiler.ir import composites, serialize
 from qcompiler.ir.opsets import upgrade
-from qcompiler.ir.program import Node, Program, kind, producer
+from qcompiler.ir.program import Node, Program, in_scope, kind, producer
 from qcompiler.job.job import Job
 from qcompiler.log import listing
 
@@ -18,7 +18,7 @@ _BY_TEXT: dict[str, Callable[[Any, Node], object]] = {
     "name": lambda name, node: name == node.name,
     "glob": lambda pattern, node: fnmatch.fnmatchcase(node.name, pattern),
     "regex": lambda pattern, node: pattern.search(node.name),
-    "scope": lambda scope, node: f"{node.scope}.".startswith(f"{scope}."),
+    "scope": in_scope,
 }
 
 

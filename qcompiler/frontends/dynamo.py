@@ -11,7 +11,7 @@ import torch
 from qcompiler.frontends.naming import set_scope
 from qcompiler.frontends.silence import gist
 from qcompiler.ir.model import graphs
-from qcompiler.ir.serialize import TORCH_SCOPES_KEY
+from qcompiler.ir.serialize import TORCH_SCOPES_KEY, modules_of
 
 OPSET = 18
 # Ops that ONNX has as one node, or at all, only from opset 20.
@@ -69,13 +69,14 @@ def reason(error: BaseException) -> str:
 def _keep_only_scopes(model: onnx.ModelProto, root: str) -> None:
     del model.metadata_props[:]
     for graph in graphs(model.graph):
-        scope = ""
+        scope, classes = "", tuple[str, ...]()
         for node in graph.node:
             # A node that the folder made has no record, and belongs with the one before it.
             if record := next((entry.value for entry in node.metadata_props if entry.key == TORCH_SCOPES_KEY), None):
                 *modules, _ = ast.literal_eval(record)
                 scope = below(root, modules[-1]) if modules and modules[-1] != _NO_MODULE else ""
-            set_scope(node, scope)
+                classes = modules_of(node, root)
+            set_scope(node, scope, classes)
         for part in (graph, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
             del part.metadata_props[:]
             part.doc_string = ""

@@ -9,7 +9,7 @@ import onnx
 
 from qcompiler.ir.model import graphs, rename_tensors
 from qcompiler.ir.program import Names
-from qcompiler.ir.serialize import SCOPE_KEY
+from qcompiler.ir.serialize import MODULES_KEY, SCOPE_KEY
 
 # The op that stands for a whole module is the last one of the first group that the module has.
 _MAIN_OPS = (
@@ -25,11 +25,13 @@ def scope_of(node: onnx.NodeProto) -> str:
     return next((entry.value for entry in node.metadata_props if entry.key == SCOPE_KEY), "")
 
 
-def set_scope(node: onnx.NodeProto, scope: str) -> None:
-    """Make the scope the node's only metadata: an exporter's holds stack traces and local paths."""
+def set_scope(node: onnx.NodeProto, scope: str, modules: Sequence[str] = ()) -> None:
+    """Make the scope and its classes the node's only metadata: an exporter's holds stack traces and local paths."""
     node.ClearField("doc_string")
     del node.metadata_props[:]
     node.metadata_props.add(key=SCOPE_KEY, value=scope)
+    if scope and modules:
+        node.metadata_props.add(key=MODULES_KEY, value="/".join(modules))
 
 
 def enclosing(scope: str) -> list[str]:

@@ -20,7 +20,8 @@ from qcompiler.ir.plan import Plan
 
 # graphsurgeon has no type information. Its tensors compare by name, and nothing can be hashed: use `is`, or names.
 Graph: TypeAlias = Any
-Node: TypeAlias = Any  # with two attributes of ours: `owner`, its graph, and `scope`, its module or layer path
+# With attributes of ours: `owner`, its graph; `scope`, its module or layer path; `modules`, the classes along that.
+Node: TypeAlias = Any
 Tensor: TypeAlias = Any
 
 
@@ -32,8 +33,13 @@ def make_node(
     op: str, name: str, attributes: dict[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor], owner: Graph
 ) -> Node:
     node = _Node(op, name, attributes, list(inputs), list(outputs))
-    node.owner, node.scope = owner, ""
+    node.owner, node.scope, node.modules = owner, "", ()
     return node
+
+
+def in_scope(scope: str, node: Node) -> bool:
+    """Whether the node came from the module or layer of that path, or from one inside it."""
+    return f"{node.scope}.".startswith(f"{scope}.")
 
 
 class Names:
@@ -101,7 +107,7 @@ class Program:
         if isinstance(output, str):
             output = self.variable(output, inputs[0] if op in _KEEPS_TYPE else None)
         node = make_node(op, self.node_names.fresh(f"{near.name}/{op}"), attributes, inputs, [output], near.owner)
-        node.scope = near.scope
+        node.scope, node.modules = near.scope, near.modules
         near.owner.nodes.append(node)
         return output
 

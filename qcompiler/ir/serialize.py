@@ -24,7 +24,9 @@ from qcompiler.ir.plan import Plan
 from qcompiler.ir.program import Graph, Node, Program, Tensor, is_constant, kind, make_node, producer, subgraphs
 
 SCOPE_KEY = "qcompiler.scope"
+MODULES_KEY = "qcompiler.modules"
 TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+_TORCH_CLASSES_KEY = "pkg.torch.onnx.class_hierarchy"
 _PLAIN_ATTRIBUTES = {AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.INTS, AttributeProto.FLOATS}
 CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _SUB_BYTE_IR = {TensorProto.INT4: 10, TensorProto.UINT4: 10, TensorProto.INT2: 13, TensorProto.UINT2: 13}
@@ -104,6 +106,7 @@ class _Reader:
         attributes = {attribute.name: self.attribute(attribute, scope) for attribute in proto.attribute}
         node = make_node(proto.op_type, name, attributes, inputs, outputs, graph)
         node.domain, node.scope = None if proto.domain in ("", "ai.onnx") else proto.domain, _scope_of(proto)
+        node.modules = modules_of(proto)
         return node
 
     def attribute(self, proto: AttributeProto, scope: ChainMap[str, Tensor]) -> Any:
@@ -198,6 +201,18 @@ def _scope_of(node: onnx.NodeProto) -> str:
     return ".".join(kept)
 
 
+def modules_of(node: onnx.NodeProto, root: str = "") -> tuple[str, ...]:
+    """The classes of the modules or layers that a node came from, the outermost first, but for the model `root`."""
+    metadata = {entry.key: entry.value for entry in node.metadata_props}
+    if MODULES_KEY in metadata:
+        return tuple(str(metadata[MODULES_KEY]).split("/"))
+    with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError, AttributeError):
+        paths, classes = (ast.literal_eval(metadata[key])[:-1] for key in (TORCH_SCOPES_KEY, _TORCH_CLASSES_KEY))
+        inner = (name for path, name in zip(paths, classes, strict=True) if path not in ("", root))
+        return tuple(name.rpartition(".")[2] for name in inner)
+    return ()
+
+
 def write(program: Program) -> Model:
     """The float model that `program`'s graph is, at the lowest IR version that holds it. The plan is not applied."""
     if composites.unwritable(program):
@@ -235,6 +250,8 @@ def _write_graph(program: Program, graph: Graph, proto: onnx.GraphProto) -> None
         written.output.extend(tensor.name for tensor in node.outputs)
         if node.scope:
             written.metadata_props.add(key=SCOPE_KEY, value=node.scope)
+        if node.scope and node.modules:
+            written.metadata_props.add(key=MODULES_KEY, value="/".join(node.modules))
         for key, attribute in node.attrs.items():
             if isinstance(attribute, gs.Graph):
                 _write_graph(program, attribute, written.attribute.add(name=key, type=AttributeProto.GRAPH).g)

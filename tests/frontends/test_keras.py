@@ -10,6 +10,7 @@ from qcompiler.errors import DataError, ModelError
 from qcompiler.frontends import keras as frontend
 from qcompiler.frontends.keras import rules
 from qcompiler.frontends.naming import scope_of
+from qcompiler.ir.serialize import modules_of
 from tests.frontends.keras_checks import (
     assert_same,
     check,
@@ -87,6 +88,8 @@ def test_nested_models_and_shared_layers():
         **dict.fromkeys(["only", "only/Conv"], "outer.inner.only"),
         "conv": "conv",
     }
+    classes = {scope_of(node): modules_of(node) for node in converted.graph.node}
+    assert (classes["outer.inner.only"], classes["sum"]) == (("Functional", "Sequential", "Conv2D"), ("Add",))
     assert len(converted.graph.initializer) == 6
     assert [value.name for value in converted.graph.output] == ["same", "total"]
     expected = ops.convert_to_numpy(model({"left": IMAGES, "right": -IMAGES})["total"])

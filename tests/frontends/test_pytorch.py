@@ -93,7 +93,8 @@ def test_a_module_keeps_batch_norm_and_its_paths_and_is_left_alone(capfd):
     expected = {"layer1.0.conv1": "Conv", "layer1.0.bn1": "BatchNormalization", "layer1.0/Sub": "Sub", "fc": "Gemm"}
     assert {name: nodes[name].op_type for name in expected} == expected
     assert [(entry.key, entry.value) for entry in nodes["layer1.0/Sub"].metadata_props] == [
-        ("qcompiler.scope", "layer1.0")
+        ("qcompiler.scope", "layer1.0"),
+        ("qcompiler.modules", "Sequential/Block"),
     ]
     assert nodes["fc"].input[1] == "fc.weight"
     assert [(value.name, dims(value)) for value in (*model.graph.input, *model.graph.output)] == [

@@ -3,6 +3,7 @@
 import numpy as np
 
 import qcompiler as qc
+from qcompiler.frontends.naming import set_scope
 from tests.graphs import constants, model, samples
 
 
@@ -111,6 +112,33 @@ def joined():
         w1=(4, 4, 1, 1), least=0.3, pads=ints(0, 0, 1, 1, 0, 0, 0, 0), fill=-1.5, shape=ints(-1, 100),
         w2=np.random.default_rng(0).normal(0, 0.1, (100, 6)).astype(np.float32), b2=6,
     )  # fmt: skip
+
+
+def modular():
+    """As a front end leaves it: each node has the path of its module, and the classes along that."""
+    proto = model(
+        """g (float[N,4,4,4] x) => (float[N,4,4,4] y) {
+            [stem] a = Conv(x, w1)
+            [squeeze] b = Conv(a, w2)
+            [gate] g = Sigmoid(b)
+            [product] m = Mul(a, g)
+            [head] c = Conv(m, w3)
+            [curve] y = Tanh(c)
+        }""",
+        w1=(4, 4, 1, 1), w2=(4, 4, 1, 1), w3=(4, 4, 1, 1),
+    )  # fmt: skip
+    origins = {
+        "stem": ("stem", "Conv2d"),
+        "squeeze": ("body.1.conv", "Sequential/Gate/Conv2d"),
+        "gate": ("body.1.act", "Sequential/Gate/Sigmoid"),
+        "product": ("body.1", "Sequential/Gate"),
+        "head": ("body.10.conv", "Sequential/Head/Conv2d"),
+        "curve": ("body.10.act", "Sequential/Head/Squash"),
+    }
+    for node in proto.graph.node:
+        scope, classes = origins[node.name]
+        set_scope(node, scope, classes.split("/"))
+    return proto
 
 
 NETWORKS = {each.__name__: each for each in (residual, branches, gated, attention, joined)}

@@ -46,6 +46,7 @@ def test_the_schema_takes_descriptors_as_they_are_written():
     for path in [*SHIPPED.glob("*.toml"), FROZEN]:
         validator.validate(tomllib.loads(path.read_text(encoding="utf-8")))
     assert validator.is_valid({"extends": "litert", "sets": {"unit": False, "conv": {"bias": "float"}}})
+    assert validator.is_valid({"sets": {"head": {"scope": "head"}, "gates": {"module": ["Gate"]}}})
     for wrong in ({"sets": {"conv": {"bias": "float"}}}, {"formats": {"a": {"bits": 17}}}, {"runtme": {}}):
         assert not validator.is_valid(wrong)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from tests.targets.networks import File, branches, compiled, descriptor, residual
+from tests.targets.networks import File, branches, compiled, descriptor, modular, residual
 
 POWER_OF_TWO, LUT_POT, SYMMETRIC, UNIFORM, LUT_SYM = range(5)
 
@@ -127,16 +127,38 @@ def test_fixed_outputs_are_kept_unless_they_would_cut_the_result_off(tmp_path):
     assert result.report.notes == ("From MCT: fixed outputs that would cut off the op's results are left out (Tanh).",)
 
 
+def test_a_custom_set_holds_the_modules_of_its_name(tmp_path):
+    wide = config(attribute(4), activation_n_bits=16, supported_input_activation_n_bits=[8, 16])
+    sets = [operators("Head", wide), operators("Other", config(enable_activation_quantization=False))]
+    result = compiled(modular(), platform(tmp_path, sets))
+    file = File(result.model)
+    assert [file.integers(file.node("Conv", index)).dtype.name for index in range(3)] == ["int8", "int8", "int4"]
+    assert [file.after(file.node(op))[1].itemsize for op in ("Sigmoid", "Tanh")] == [1, 2]
+    assert result.report.violations == ()
+    assert any("class has their name (Head, Other)" in note for note in result.report.notes)
+
+
+@pytest.mark.parametrize(
+    ("binding", "fused"),
+    [("", []), ('module = ["Sigmoid", "Squash"]', [1, 2]), ('module = []\nops = "Tanh"', [2])],
+)
+def test_a_custom_set_is_given_its_layers_by_extending(tmp_path, binding, fused):
+    platform(tmp_path, [operators("AnyAct")], [pattern("Conv", "AnyAct")])
+    file = File(compiled(modular(), descriptor(tmp_path, f'extends = "mct.json"\n[sets.AnyAct]\n{binding}')).model)
+    assert [index for index in range(3) if file.after(file.node("Conv", index)) is None] == fused
+
+
 def test_what_cannot_be_carried_over_is_said(tmp_path):
     odd = config(attribute(1))
     odd["attr_weights_configs_mapping"] |= {"bias_attr": attribute(16), "gamma": attribute()}
     sets = [
-        operators("MyLayer"),
+        operators("MyLayer", config(fixed_scale=1 / 256)),
         operators("DepthwiseConv2D", odd),
         operators("Add", config(default_weight_attr_config=attribute())),
     ]
-    notes = " ".join(qc.targets.load(platform(tmp_path, sets, [pattern("Conv", "MyLayer")], turbo=True)).notes)
-    for text in ("(MyLayer)", "Conv → MyLayer", "outside 2 to 16", "biases", "DepthwiseConv2D.gamma", "(Add)", "turbo"):
+    notes = " ".join(qc.targets.load(platform(tmp_path, sets, [pattern("Conv", "")], turbo=True)).notes)
+    assert "fixed outputs of custom sets are left out (MyLayer)" in notes
+    for text in ("no name", "Conv → ?", "outside 2 to 16", "biases", "DepthwiseConv2D.gamma", "(Add)", "turbo"):
         assert text in notes
 
 

@@ -88,6 +88,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.scope = ""
+        self.modules: tuple[str, ...] = ()  # the classes of the layers along the scope
         self.opset = 18
         self.names = Names(first=1)
         self._nodes: list[onnx.NodeProto] = []
@@ -105,7 +106,7 @@ class Graph:
 
     def append(self, node: onnx.NodeProto) -> None:
         for part in (node, *(n for sub in subgraphs(node) for graph in graphs(sub) for n in graph.node)):
-            set_scope(part, self.scope)
+            set_scope(part, self.scope, self.modules)
         self._nodes.append(node)
 
     def constant(self, array: Array, role: str = "constant") -> str:

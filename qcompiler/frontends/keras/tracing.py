@@ -75,9 +75,10 @@ class Tracer:
 
     @contextlib.contextmanager
     def _inside(self, op: Any) -> Iterator[None]:
-        outer = self.graph.scope
+        outer, modules = self.graph.scope, self.graph.modules
         if self._running:
             self.graph.scope = f"{outer}.{op.name}" if outer else op.name
+            self.graph.modules = (*modules, type(op).__name__)
             in_model = isinstance(self._running[-1], keras.Model) or not outer
             self._labels[self.graph.scope] = op.name if in_model else f"{self._labels[outer]}.{op.name}"
         self._running.append(op)
@@ -85,7 +86,7 @@ class Tracer:
             yield
         finally:
             self._running.pop()
-            self.graph.scope = outer
+            self.graph.scope, self.graph.modules = outer, modules
 
     def _convert(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _refuse_unconvertible(op)
