@@ -40,10 +40,13 @@ def inspection_of(context: Context) -> Inspection:
 
 
 def _unbroken_groups(program: Program, context: Context) -> list[tuple[str, ...]]:
-    """The target's kernels, where the model has no quantizer inside them."""
-    chains = (kernel.nodes for kernel in context.matcher.kernels(program)[0] if len(kernel.nodes) > 1)
-    whole = (nodes for nodes in chains if not any(node.outputs[0].name in program.plan.slots for node in nodes[:-1]))
-    return [tuple(node.name for node in nodes) for nodes in whole]
+    """The target's kernels, where the model has no quantizer inside them but at their joints."""
+    groups = []
+    for kernel in context.matcher.kernels(program)[0]:
+        inner = {node.outputs[0].name for node in kernel.nodes[:-1]} - {joint.name for joint in kernel.joints}
+        if len(kernel.nodes) > 1 and not any(name in program.plan.slots for name in inner):
+            groups.append(tuple(node.name for node in kernel.nodes))
+    return groups
 
 
 def _inspection(program: Program, prepared: Program, context: Context, quantized: bool) -> Inspection:

@@ -134,6 +134,9 @@ def _activation_format(subject: Subject) -> Findings:
 def _activation_offers(subject: Subject, tensor: Tensor, readers: list[Node]) -> list[Formats]:
     """Those of the integer kernel that makes it, or else of its readers. A shared grid may come from anywhere."""
     makers, takers = ([subject.kernel_of[node.name] for node in nodes] for nodes in (tensor.inputs, readers))
+    for kernel in makers:
+        if any(joint is tensor for joint in kernel.joints):
+            return subject.offers(kernel.inside)
     made = [k.treatment for k in makers if k.treatment and None not in subject.inputs(k)]
     taken = [k.treatment for k in takers if k.treatment]
     own = [each for each in made if each.quantize in ("both", "outputs", "between")]
@@ -298,8 +301,14 @@ def _fixed_output(subject: Subject) -> Findings:
 def _fusion(subject: Subject) -> Findings:
     for kernel in subject.matcher.kernels(subject.program, subject.exact)[0]:
         layer = Layer.of(subject.program, kernel.head)
+        joints = {joint.name for joint in kernel.joints}
         for node, follower in pairwise(kernel.nodes):
-            parted = node.outputs[0].name in subject.slots and subject.kernel_of[follower.name].head is follower
+            if (name := node.outputs[0].name) in joints:
+                if name not in subject.slots and kernel.is_enclosed(subject.program):
+                    wanted = " or ".join(map(str, subject.target.offered(kernel.inside)))
+                    yield node, f"its output has no quantizer, and must be {wanted} on its way to '{follower.name}'"
+                continue
+            parted = name in subject.slots and subject.kernel_of[follower.name].head is follower
             output = subject.slots.get(follower.outputs[0].name)
             if not subject.target.runtime.clamps_in_kernels and outgrows(output, follower):
                 if not parted:

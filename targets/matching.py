@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompiler.ir import ops
-from qcompiler.ir.layers import Layer, weight_indices
+from qcompiler.ir.layers import Layer, slot_seen, weight_indices
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, in_scope, is_constant, is_float, kind
 from qcompiler.ir.quantizer import Format, Quantizer
@@ -22,12 +22,14 @@ DEFAULT_BITS = 8
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One node, or a fused chain with no quantizer inside. The set of its first node says how it is treated."""
+    """One node, or a fused chain. The set of its first node says how it is treated."""
 
     nodes: tuple[Node, ...]
     set_name: str | None
     treatment: OpSet | None
     last_treatment: OpSet | None
+    joints: tuple[Tensor, ...] = ()  # the only tensors within the chain that are quantized
+    inside: tuple[str, ...] = ()  # the formats of those
 
     @property
     def head(self) -> Node:
@@ -43,6 +45,13 @@ class Kernel:
     @property
     def outputs(self) -> list[Tensor]:
         return [tensor for tensor in self.nodes[-1].outputs if tensor.name and is_float(tensor)]
+
+    def is_enclosed(self, program: Program) -> bool:
+        """Whether it has quantizers on every side, and so is an integer kernel to a runtime."""
+        if self.treatment is None or self.treatment.quantize in ("through", "weights", "none"):
+            return False
+        is_fed = all(slot_seen(program, node, tensor) for node, tensor in self.inputs)
+        return is_fed and any(tensor.name in program.plan.slots for tensor in self.outputs)
 
     def constants(self, program: Program) -> list[tuple[Node, Tensor]]:
         """The float constant operands that are neither weights nor biases."""
@@ -99,7 +108,7 @@ class Matcher:
     ) -> tuple[list[Kernel], list[tuple[str, ...]]]:
         """Every node's kernel, in order, and the names in each fused group.
 
-        Nodes named in `alone` are not fused, and no kernel has a tensor named in `cuts` inside it.
+        Nodes named in `alone` are not fused, and no kernel has a tensor named in `cuts` inside it, but as a joint.
         """
         kernels, groups = [], []
         taken: set[str] = set()
@@ -115,11 +124,13 @@ class Matcher:
             taken.update(member.name for member in members)
             if len(members) > 1:
                 groups.append(tuple(member.name for member in members))
-            for part in [[step] for step in steps] if fusion and fusion.quantize_inside else [steps]:
+            inside = fusion.inside if fusion and chain else ()
+            joints = tuple(step[-1].outputs[0] for step in steps[:-1] if inside and is_float(step[-1].outputs[0]))
+            for part in [[step] for step in steps] if fusion and fusion.quantize_inside and not inside else [steps]:
                 names = self.sets_of(part[0][0])
                 nodes = tuple(member for step in part for member in step)
                 treatments = self.treatment(nodes[0]), self.treatment(part[-1][0])
-                kernels.append(Kernel(nodes, names[-1] if names else None, *treatments))
+                kernels.append(Kernel(nodes, names[-1] if names else None, *treatments, joints, inside))
         order = {node.name: index for index, node in enumerate(program.nodes())}
         return sorted(kernels, key=lambda kernel: order[kernel.nodes[-1].name]), groups
 
@@ -143,7 +154,7 @@ class Matcher:
                 return []
             if not any(operand is tensor for operand in ops.data_inputs(node)):
                 return []
-            if tensor.name in cuts and not fusion.quantize_inside:
+            if tensor.name in cuts and not (fusion.quantize_inside or fusion.inside):
                 return []
             steps.append([node])
         return steps

@@ -307,14 +307,20 @@ class _Translation:
         steps = [group for n, group in enumerate(groups) if not n or not all(_key(name) in folded for name in group)]
         pattern = [[_key(name) for name in group if _key(name) in sets] for group in steps]
         if not all(pattern):
-            self.lost["fusing patterns that need such a set are left out"].append(label)
+            self.lost["fusing patterns with a step that no node stands for are left out"].append(label)
         if not all(pattern) or len(pattern) < 2:
             return None
         inside = fusing.fuse_op_quantization_config
-        if inside and inside.enable_activation_quantization:
-            self.lost["tensors inside a pattern take their own set's format"].append(label)
-            return {"pattern": pattern, "quantize_inside": True}
-        return {"pattern": pattern}
+        if not inside or not inside.enable_activation_quantization:
+            return {"pattern": pattern}
+        if inside.fixed_scale is not None:
+            self.lost["fixed scales inside a pattern are left out"].append(label)
+        # A chain that is one kernel has the weights of its first op only.
+        has_later_layer = any(sets[name].get("weights") for step in pattern[1:] for name in step)
+        if not has_later_layer and (format := self.activation(label, inside, None)):
+            return {"pattern": pattern, "inside": [format]}
+        self.lost["tensors inside these patterns take their own set's format"].append(label)
+        return {"pattern": pattern, "quantize_inside": True}
 
 
 def _is_signed(config: _Config, lowest: float) -> bool:

@@ -210,7 +210,9 @@ class Fusion(Document):
     pattern: tuple[Many[Name], ...] = Field(min_length=2)
     """For each op of the chain, the sets that it may be from."""
     quantize_inside: bool = False
-    """The tensors between the ops are quantized all the same."""
+    """The tensors between the ops are quantized all the same, each op as its own set says."""
+    inside: Many[Name] = ()
+    """Formats of their own for the tensors between the ops. The chain is otherwise treated as its first set says."""
 
 
 class Runtime(Document):
@@ -284,12 +286,11 @@ class Target(Document):
         for key, treatment in {"defaults": self.defaults, **{f"sets.{k}": s for k, s in self.sets.items()}}.items():
             of_weights = ("weights", "weight_only", "adopted_weights")
             for field in ("activations", "second_operand", *of_weights, "constants", "parameters"):
-                for name in getattr(treatment, field):
-                    if name not in self.formats:
-                        raise ValueError(f"'{key}.{field}': no format '{name}'.{suggestion(name, self.formats)}")
-                    if field not in of_weights and self.formats[name].granularity != "tensor":
-                        raise ValueError(f"'{key}.{field}': the format '{name}' must be per tensor")
+                self._check_formats(f"{key}.{field}", getattr(treatment, field), per_tensor=field not in of_weights)
         for key, fusion in self.fusions.items():
+            self._check_formats(f"fusions.{key}.inside", fusion.inside, per_tensor=True)
+            if fusion.inside and not self.offered(fusion.inside):
+                raise ValueError(f"'fusions.{key}.inside': its formats need a later opset than max_opset")
             for name in (name for step in fusion.pattern for name in step if name not in self.sets):
                 raise ValueError(f"'fusions.{key}.pattern': no set '{name}'.{suggestion(name, self.sets)}")
         for key, own in self.sets.items():
@@ -303,6 +304,13 @@ class Target(Document):
                 if not fixed.is_among(offered):
                     raise ValueError(f"'sets.{key}.fixed_outputs' fit no {fixed.bits}-bit format of its activations")
         return self
+
+    def _check_formats(self, key: str, names: tuple[str, ...], per_tensor: bool) -> None:
+        for name in names:
+            if name not in self.formats:
+                raise ValueError(f"'{key}': no format '{name}'.{suggestion(name, self.formats)}")
+            if per_tensor and self.formats[name].granularity != "tensor":
+                raise ValueError(f"'{key}': the format '{name}' must be per tensor")
 
     def treatment(self, name: str) -> OpSet:
         """The set, completed from `defaults`."""

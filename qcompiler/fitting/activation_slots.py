@@ -19,6 +19,11 @@ def place_activations(program: Program, context: Context, regions: Regions) -> N
     _Activations(program, context, regions).place()
 
 
+def _chosen(candidates: tuple[Format, ...], choice: Choice) -> Format:
+    bits = choice.activation_bits if isinstance(choice.activation_bits, int) else DEFAULT_BITS
+    return choose(candidates, bits, choice.activation_method)
+
+
 class _Activations:
     def __init__(self, program: Program, context: Context, regions: Regions) -> None:
         self.program, self.context, self.regions = program, context, regions
@@ -51,6 +56,10 @@ class _Activations:
             ties[self.leader(name)].append(name)
         for members in ties.values():
             self.fill(members)
+        for kernel in (kernel for kernel in self.regions.kernels if kernel.joints):
+            is_integer = self.regions.quantizes(kernel, "inputs") or self.regions.quantizes(kernel, "outputs")
+            if is_integer or kernel.is_enclosed(self.program):
+                self.fill_joints(kernel)
 
     def demand(self, kernel: Kernel, node: Node, tensor: Tensor) -> list[str]:
         """Ask for `tensor` quantized. Returns where that happens: before any ops that pass quantized values through."""
@@ -136,8 +145,7 @@ class _Activations:
         treatments = [kernel.treatment for kernel in (*makers, *takers) if kernel.treatment is not None]
         choice = self.choice(members, makers, takers)
         candidates = self.candidates(members, makers, takers, choice)
-        bits = choice.activation_bits if isinstance(choice.activation_bits, int) else DEFAULT_BITS
-        format = choose(candidates, bits, choice.activation_method)
+        format = _chosen(candidates, choice)
         dynamic = not makers and len(members) == 1 and all(each.dynamic for each in treatments) and format.bits == 8
         template = Slot(
             members[0],
@@ -162,19 +170,34 @@ class _Activations:
             elif own.readers is not None:
                 own.readers |= self.readers[name]
 
+    def fill_joints(self, kernel: Kernel) -> None:
+        """A rule on a chain reaches the tensors within it, but its range is that of the chain's output."""
+        plan = self.program.plan
+        asked = self.context.config.choice().then(self.regions.own_choice(kernel))
+        for name in (joint.name for joint in kernel.joints if joint.name not in plan.adopted):
+            choice = asked.then(plan.repairs.get(name, Choice()))
+            candidates = self.context.target.offered(self.available(kernel.inside, choice))
+            search = choice.activation_search or Search()
+            plan.slots[name] = Slot(name, "activation", _chosen(candidates, choice), candidates, search=search)
+
+    def available(self, names: tuple[str, ...], choice: Choice) -> tuple[str, ...]:
+        """The formats, less those on request that nobody asked for."""
+        target, config = self.context.target, self.context.config
+        # With no floats to turn to, a floor can be reached only by more bits.
+        if config.has_floor and not target.runtime.float_fallback:
+            return names
+        asked = {choice.activation_bits, *(each.activation_bits for each in config.asked())}
+        formats = [(name, target.formats[name]) for name in names]
+        return tuple(name for name, each in formats if not each.on_request or asked & {*each.bits}) or names
+
     def candidates(
         self, members: list[str], makers: list[Kernel], takers: list[Kernel], choice: Choice
     ) -> tuple[Format, ...]:
         """The first kernel's formats, at the widths that every kernel around the tensors can write or read."""
-        target, config = self.context.target, self.context.config
+        target = self.context.target
         first, treatment = next((each, each.treatment) for each in (*makers, *takers) if each.treatment)
         is_second = not makers and any((name, id(first)) in self.seconds for name in members)
-        names = (treatment.second_operand if is_second else ()) or treatment.activations
-        asked = {choice.activation_bits, *(each.activation_bits for each in config.asked())}
-        # With no floats to turn to, a floor can be reached only by more bits.
-        if not config.has_floor or target.runtime.float_fallback:
-            formats = [(name, target.formats[name]) for name in names]
-            names = tuple(name for name, each in formats if not each.on_request or asked & {*each.bits}) or names
+        names = self.available((treatment.second_operand if is_second else ()) or treatment.activations, choice)
         readers = [*takers, *(kernel for name in members for kernel in self.carriers.get(name, ()))]
         writers = [each for kernel in makers for each in (kernel.treatment, kernel.last_treatment) if each]
         needed = [set(kernel.treatment.input_bits) for kernel in readers if kernel.treatment]

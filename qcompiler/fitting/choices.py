@@ -35,6 +35,6 @@ def slots_of(program: Program, kernel: Kernel, weights: bool) -> list[Slot]:
     if weights:
         found = [slot_seen(program, kernel.head, kernel.head.inputs[index]) for index in weight_indices(kernel.head)]
     else:
-        found = [program.plan.slots.get(tensor.name) for tensor in kernel.outputs]
+        found = [program.plan.slots.get(tensor.name) for tensor in (*kernel.outputs, *kernel.joints)]
         found += [slot_seen(program, node, tensor) for node, tensor in kernel.inputs]
     return [slot for slot in found if slot is not None]

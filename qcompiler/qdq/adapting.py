@@ -39,7 +39,8 @@ def add_conversions(program: Program, target: Target) -> set[str]:
 def _part_from_clamp(program: Program, kernel: Kernel) -> None:
     """Rounding to the same grid before a clamp too changes nothing, and makes two integer kernels of one in float."""
     clamp, slots = kernel.nodes[-1], program.plan.slots
-    if len(kernel.nodes) > 1 and (slot := slots.get(clamp.outputs[0].name)) and outgrows(slot, clamp):
+    is_whole = len(kernel.nodes) > 1 and not kernel.joints
+    if is_whole and (slot := slots.get(clamp.outputs[0].name)) and outgrows(slot, clamp):
         inner = clamp.inputs[0].name
         slots[inner] = replace(slot, tensor=inner, readers=None, tie=slot.tie or slot.tensor)
         groups = (tuple(name for name in group if name != clamp.name) for group in program.plan.groups)

@@ -96,6 +96,6 @@ def test_the_manuals_example_compiles_and_its_reference_is_whole(tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "targets.md").read_text(encoding="utf-8")
     example = descriptor(tmp_path, manual.split("```toml")[1].split("```")[0])
     assert compiled(gated(), example, weight_bits=4).report.violations == ()
-    tables = (schema.Runtime, schema.Formats, schema.OpSet)
+    tables = (schema.Runtime, schema.Formats, schema.OpSet, schema.Fusion)
     names = [*(key for table in tables for key in table.model_fields), *PREDICATES, *RULES]
     assert [name for name in names if f"`{name}`" not in manual] == []

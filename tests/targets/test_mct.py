@@ -117,6 +117,25 @@ def test_schema_2_quantizes_inside_patterns_and_after_preserving_ops(tmp_path):
     assert file.after(file.node("MaxPool")) == file.before(file.node("MaxPool"))
 
 
+def test_the_inside_of_a_pattern_keeps_its_own_format(tmp_path):
+    inside = config(activation_n_bits=16, activation_quantization_method=SYMMETRIC)
+    patterns = [pattern("Conv", "ReLU", fuse_op_quantization_config=inside), pattern("Conv", "ReLU6")]
+    result = compiled(residual(), platform(tmp_path, patterns=patterns, SCHEMA_VERSION=2))
+    file = File(result.model)
+    scale, zero_point = file.after(file.node("Conv"))
+    assert zero_point.dtype == np.uint16 and np.log2(scale) % 1
+    assert file.after(file.node("Relu"))[1].dtype == np.uint8 and file.after(file.node("Conv", 1)) is None
+    assert (result.report.violations, result.report.notes) == ((), ())
+
+
+@pytest.mark.parametrize(("steps", "bits"), [(("ReLU", "Conv"), 16), (("Conv", "ReLU"), 32)])
+def test_an_inside_format_that_cannot_be_kept_is_said(tmp_path, steps, bits):
+    patterns = [pattern(*steps, fuse_op_quantization_config=config(activation_n_bits=bits))]
+    target = qc.targets.load(platform(tmp_path, patterns=patterns, SCHEMA_VERSION=2))
+    assert [(each.inside, each.quantize_inside) for each in target.fusions.values()] == [((), True)]
+    assert any(f"own set's format ({' → '.join(steps)})" in note for note in target.notes)
+
+
 def test_fixed_outputs_are_kept_unless_they_would_cut_the_result_off(tmp_path):
     fixed = config(fixed_scale=1 / 256, fixed_zero_point=-128)
     result = compiled(branches(), platform(tmp_path, [operators("Sigmoid", fixed), operators("Tanh", fixed)]))
