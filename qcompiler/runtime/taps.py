@@ -76,6 +76,7 @@ class _Site:
     owner: Graph
     name: str = "tap"
     scope: str = ""
+    modules: tuple[str, ...] = ()
 
 
 def _add(program: Program, graph: Graph, op: str, inputs: list[Tensor], dtype: Any, **attributes: Any) -> Tensor:
