@@ -17,7 +17,7 @@ from qcompiler.ir.layers import LINEAR, Layer, slot_seen, weight_axes, weight_in
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind
-from qcompiler.ir.quantizer import Quantizer
+from qcompiler.ir.quantizer import Format, Quantizer
 from qcompiler.targets.format_rules import misfit, width
 from qcompiler.targets.matching import Kernel, Matcher, outgrows
 from qcompiler.targets.schema import Formats, OpSet, Target
@@ -81,6 +81,24 @@ def violations(program: Program, target: Target, opset: int) -> list[Violation]:
     order = {node.name: index for index, node in enumerate(program.nodes())}
     found = sorted(dict.fromkeys([*refusals(program, subject.matcher), *found]), key=lambda each: order[each.node])
     return [*_whole_model(subject, opset), *found]
+
+
+def formats_on_offer(program: Program, target: Target) -> dict[str, tuple[Format, ...]]:
+    """For each quantized activation and weight, the formats that the kernels around it take, the preferred first."""
+    subject, tensors, found = Subject(program, target), program.tensors(), {}
+    for slot in program.plan.of("activation"):
+        tensor = tensors[slot.tensor]
+        offers = _activation_offers(subject, tensor, [node for node in tensor.outputs if slot.seen_by(node.name)])
+        found[slot.tensor] = tuple(format for offer in offers for format in offer.expand(target.runtime.max_opset))
+    for kernel, treatment in subject.treated():
+        inputs = subject.inputs(kernel)
+        for name in (slot.tensor for slot in inputs if slot and slot.role == "activation" and treatment.input_bits):
+            found[name] = tuple(format for format in found[name] if format.bits in treatment.input_bits)
+        names = treatment.weights if any(inputs) or target.runtime.any_weight_only else ()
+        formats = target.offered(names if any(inputs) else (*treatment.weight_only, *names))
+        for name in (kernel.head.inputs[index].name for index in weight_indices(kernel.head)):
+            found[name] = tuple(format for format in found.get(name, formats) if format in formats)
+    return found
 
 
 def refusals(program: Program, matcher: Matcher) -> Iterator[Violation]:

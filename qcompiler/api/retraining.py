@@ -30,22 +30,32 @@ _LOGGER = logging.getLogger("qcompiler")
 
 
 def to_torch(
-    model: object, *, float_model: object | None = None, weight_training: str = "lsq", activation_training: str = "lsq"
+    model: object,
+    *,
+    float_model: object | None = None,
+    weight_training: str = "lsq",
+    activation_training: str = "lsq",
+    weight_candidates: tuple[int, ...] = (),
+    activation_candidates: tuple[int, ...] = (),
 ) -> QuantizedModule:
     """A float or QDQ model as a `torch.nn.Module` that computes the same, with a trainable quantizer for each scale.
 
     The training methods are "lsq", "threshold" (only clipped values move a scale), "ste" (scales stay as they are), or
     one from `register_quantizer`. With `float_model`, the one that `model` was made from, the weights start from their
-    unrounded values; they still round to the file's integers.
+    unrounded values; they still round to the file's integers. With `weight_candidates` or `activation_candidates`, each
+    quantizer also holds grids of those widths, and the module's `switch` makes one of them active.
     """
     require("torch", "retraining")
     from qcompiler.retraining import modules
+    from qcompiler.training.candidates import Candidates
 
+    candidates = Candidates(weight_candidates=weight_candidates, activation_candidates=activation_candidates)
     _, job = open_job(model, None, resolve(None, {}))
     program = modules.lifted(job)
     if float_model is not None:
         modules.start_from_float(program, modules.float_program(float_model, None)[0], job)
-    module = modules.trainable(program, job, weight_training, activation_training, modules.target_of(job.source))
+    target = modules.target_of(job.source)
+    module = modules.trainable(program, job, weight_training, activation_training, target, candidates)
     for warning in job.log.warnings:
         _LOGGER.warning(warning)
     return module
@@ -58,6 +68,8 @@ def prepare_qat(
     *,
     weight_training: str = "lsq",
     activation_training: str = "lsq",
+    weight_candidates: tuple[int, ...] = (),
+    activation_candidates: tuple[int, ...] = (),
     config: ConfigLike = None,
     pipeline: Sequence[Pass] | None = None,
     progress: ProgressOption = None,
@@ -66,12 +78,14 @@ def prepare_qat(
     """Compile a float model as `quantize` does, with the same options, into a module for quantization-aware training.
 
     Untrained, it gives the file that `quantize` would. Its weights are the float ones, each moved no further than it
-    takes to round as the compiler chose.
+    takes to round as the compiler chose. The training methods and candidates are those of `to_torch`.
     """
     require("torch", "retraining")
     from qcompiler.retraining import modules
+    from qcompiler.training.candidates import Candidates
     from qcompiler.training.quantizers import known_method
 
+    candidates = Candidates(weight_candidates=weight_candidates, activation_candidates=activation_candidates)
     known_method("weights", weight_training)
     known_method("activations", activation_training)
     if data is None:
@@ -82,7 +96,7 @@ def prepare_qat(
     runner.run(steps, program, with_vouching(job))
     for warning in job.log.warnings:
         _LOGGER.warning(warning)
-    return modules.trainable(program, job, weight_training, activation_training, job.target)
+    return modules.trainable(program, job, weight_training, activation_training, job.target, candidates)
 
 
 def to_onnx(

@@ -27,6 +27,7 @@ from qcompiler.qdq.lift import QUANTIZE, lift
 from qcompiler.runtime.validation import validate
 from qcompiler.targets.schema import Target
 from qcompiler.training.agreement import check_agreement
+from qcompiler.training.candidates import Candidates
 from qcompiler.training.float_start import start_from
 from qcompiler.training.module import QuantizedModule
 from qcompiler.training.writeback import to_model
@@ -72,9 +73,14 @@ def target_of(model: Model) -> Target | None:
 
 
 def trainable(
-    program: Program, job: Job, weight_training: str, activation_training: str, target: Target | None
+    program: Program,
+    job: Job,
+    weight_training: str,
+    activation_training: str,
+    target: Target | None,
+    candidates: Candidates | None = None,
 ) -> QuantizedModule:
-    module = QuantizedModule(program, weight_training, activation_training, target)
+    module = QuantizedModule(program, weight_training, activation_training, target, candidates)
     module.sources = job.inputs
     if job.split is not None:
         module.examples = _examples(job.data)

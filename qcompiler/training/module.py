@@ -25,8 +25,19 @@ from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program
 from qcompiler.ir.quantizer import Format
 from qcompiler.quantizers.grids import within
+from qcompiler.targets.conformance import formats_on_offer
 from qcompiler.targets.schema import Target
-from qcompiler.training.quantizers import Bias, Dynamic, Start, TrainableQuantizer, known_method, make_quantizer
+from qcompiler.training.candidates import Candidates, activation_grid, alternatives, weight_grid
+from qcompiler.training.quantizers import (
+    ROLES,
+    Bias,
+    Dynamic,
+    Start,
+    Switchable,
+    TrainableQuantizer,
+    known_method,
+    make_quantizer,
+)
 
 SETTINGS_VERSION = 1
 _CELL = 0.49  # of a step, to each side of a grid point
@@ -45,11 +56,12 @@ class QuantizedModule(Interpreter):
         weight_training: str = "lsq",
         activation_training: str = "lsq",
         target: Target | None = None,
+        candidates: Candidates | None = None,
     ) -> None:
         """`program` is left as it was. Its constants may be off their grids; the integers of its plan are kept."""
         asked = {"weights": weight_training, "activations": activation_training}
         methods = {role: known_method(role, method) for role, method in asked.items()}
-        program = _settled(program)
+        given, program = program, _settled(program)
         model = serialize.write(program)
         super().__init__(model.to_proto())
         self.skeleton, self.plan, self.target = Model(model.proto), program.plan, target  # with no large tensors
@@ -62,6 +74,8 @@ class QuantizedModule(Interpreter):
         for tied in program.plan.ties("activation", "weight", "constant").values():
             self._add_quantizer(tied, tensors, methods)
         self._add_biases(program)
+        if candidates is not None and candidates != Candidates():
+            self._add_candidates(candidates, tensors, None if target is None else formats_on_offer(given, target))
         for slot in program.plan.slots.values():
             for place in _places(program, slot, tensors[slot.tensor]):
                 self.attach(place, _Use(self.quantizers, self._quantizer_keys[slot.tensor], slot.role == "activation"))
@@ -108,6 +122,45 @@ class QuantizedModule(Interpreter):
                 del self._methods[factor]  # one scale cannot follow two products, so those stay as they are
                 self.quantizers[factor] = TrainableQuantizer(self._trainable(factor).start)
 
+    def _add_candidates(
+        self, asked: Candidates, tensors: Mapping[str, ir.Tensor], offers: Mapping[str, Sequence[Format]] | None
+    ) -> None:
+        """Each grid that trains gets those of the widths that all of its tensors may have."""
+        on_offer: dict[str, set[int]] = {role: set() for role in ROLES}
+        for tied in self.plan.ties("activation", "weight").values():
+            if (key := self._quantizer_keys[tied[0].tensor]) not in self._methods:
+                continue
+            start = (own := self._trainable(key)).start
+            if start.role == "activations" and start.quantizer.axis is not None:
+                continue
+            first, *others = (None if offers is None else offers.get(slot.tensor, ()) for slot in tied)
+            shared = None if first is None else [each for each in first if all(each in (o or ()) for o in others)]
+            formats = alternatives(start, shared)
+            on_offer[start.role] |= {start.format.bits, *formats}
+            widths = sorted(formats.keys() & set(asked.of(start.role)) - {start.format.bits})
+            if starts := [self._start_at(formats[bits], key, tied, tensors) for bits in widths]:
+                self.quantizers[key] = Switchable([own, *(make_quantizer(each, self._methods[key]) for each in starts)])
+        for role, widths_on_offer in on_offer.items():
+            if lacking := sorted(set(asked.of(role)) - widths_on_offer):
+                where = f" on target '{self.target.name}'" if self.target else ""
+                known = ", ".join(map(str, sorted(widths_on_offer)))
+                fix = f"Choose among {known}." if known else "None has a grid that trains: leave the option out."
+                raise ConfigError(f"{role[:-1]}_candidates: no {role} can have {lacking[0]} bits{where}. {fix}")
+
+    def _start_at(self, format: Format, key: str, tied: list[Slot], tensors: Mapping[str, ir.Tensor]) -> Start:
+        start = self._trainable(key).start
+        if start.role == "weights":
+            biases = [self.plan.slots[name].integers for name, bias in self._biases().items() if bias.follows(key)]
+            values, held = tensors[tied[0].tensor].values, [each for each in biases if each is not None]
+            return replace(start, format=format, quantizer=weight_grid(start.quantizer, format, values, held))
+        grid = activation_grid(start, format)
+        largest = min(_largest_scale(replace(slot, quantizer=grid), tensors[slot.tensor]) for slot in tied)
+        return replace(start, format=format, quantizer=grid, largest_scale=largest)
+
+    def _biases(self) -> dict[str, Bias]:
+        found = {slot.tensor: self.quantizer(slot.tensor) for slot in self.plan.of("bias")}
+        return {name: each for name, each in found.items() if isinstance(each, Bias)}
+
     def _trainable(self, key: str) -> TrainableQuantizer:
         quantizer = self.quantizers[key]
         assert isinstance(quantizer, TrainableQuantizer)
@@ -127,6 +180,49 @@ class QuantizedModule(Interpreter):
         if tensor not in self._quantizer_keys:
             raise ConfigError(f"the model quantizes no tensor '{tensor}'.{suggestion(tensor, self._quantizer_keys)}")
         return self.quantizers[self._quantizer_keys[tensor]]
+
+    def candidates(self) -> dict[str, tuple[int, ...]]:
+        """The widths of each ONNX tensor that has several."""
+        return {name: tuple(sorted(each.widths)) for name, each in self._switchable().items()}
+
+    def widths(self) -> dict[str, int]:
+        """The active width of each of those tensors."""
+        return {name: each.start.format.bits for name, each in self._switchable().items()}
+
+    def switch(self, widths: Mapping[str, int]) -> None:
+        """Make these the active widths of the tensors, and of those that share their quantizers."""
+        if not isinstance(widths, Mapping):
+            raise ConfigError("switch takes a width for each tensor, as in dict.fromkeys(module.candidates(), 4).")
+        chosen: dict[Switchable, tuple[str, int]] = {}
+        for name, bits in widths.items():
+            if not isinstance(quantizer := self.quantizer(name), Switchable):
+                raise ConfigError(
+                    f"'{name}' has one width only. Ask for more with weight_candidates or activation_candidates; "
+                    "module.candidates() lists the tensors that got them."
+                )
+            if bits not in quantizer.widths:
+                raise ConfigError(f"'{name}' has no width {bits!r}. Choose among {sorted(quantizer.widths)}.")
+            other, earlier = chosen.setdefault(quantizer, (name, int(bits)))
+            if earlier != bits:
+                raise ConfigError(f"'{other}' and '{name}' share a quantizer. Give them one width.")
+        before, clipped = {each: each.start.format.bits for each in chosen}, self._clipped_biases()
+        for quantizer, (_, bits) in chosen.items():
+            quantizer.switch(bits)
+        if lost := sorted(self._clipped_biases() - clipped):
+            for quantizer, bits in before.items():
+                quantizer.switch(bits)
+            raise ConfigError(
+                f"at these widths the bias '{lost[0]}' does not fit an int32. "
+                "Give its layer's input or weight fewer bits."
+            )
+
+    def _clipped_biases(self) -> set[str]:
+        reaches = {name: bias.scale().abs() * bias.start.quantizer.high for name, bias in self._biases().items()}
+        return {name for name, reach in reaches.items() if (self.constant(name).abs().flatten() > reach).any()}
+
+    def _switchable(self) -> dict[str, Switchable]:
+        found = {name: self.quantizers[key] for name, key in self._quantizer_keys.items()}
+        return {name: each for name, each in found.items() if isinstance(each, Switchable)}
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Every parameter, once, under "weights", "biases" or "quantizers". Other vectors count as biases."""
@@ -181,7 +277,12 @@ class QuantizedModule(Interpreter):
         return [key for key, each in self.quantizers.items() if not isinstance(each, Bias | Dynamic)]
 
     def _settings(self, key: str) -> dict[str, Any]:
-        start = self._trainable(key).start
+        if not isinstance(own := self._trainable(key), Switchable):
+            return self._grid_settings(key, own.start)
+        first, *others = (self._grid_settings(key, own.at(bits).start) for bits in own.widths)
+        return {**first, "candidates": others}
+
+    def _grid_settings(self, key: str, start: Start) -> dict[str, Any]:
         grid = {name: int(getattr(start.quantizer, name)) for name in ("low", "high", "signed")}
         largest = None if math.isinf(start.largest_scale) else start.largest_scale
         table = None if start.quantizer.table is None else start.quantizer.table.tolist()
@@ -196,6 +297,10 @@ class QuantizedModule(Interpreter):
         }
 
     def _remade(self, key: str, settings: Mapping[str, Any]) -> TrainableQuantizer:
+        made = [self._remade_grid(key, each) for each in (settings, *settings.get("candidates", ()))]
+        return made[0] if len(made) == 1 else Switchable(made)
+
+    def _remade_grid(self, key: str, settings: Mapping[str, Any]) -> TrainableQuantizer:
         start, low, high = self._trainable(key).start, settings["low"], settings["high"]
         format, table = Format(**settings["format"]), settings["table"]
         if (format.granularity, format.block_size) != (start.format.granularity, start.format.block_size):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar
 
@@ -131,6 +131,54 @@ class TrainedThreshold(LearnedStep):
     clipping_only = True
 
 
+class Switchable(TrainableQuantizer):
+    """Quantizers of several widths for one tensor. The active one does all the work, and alone gets gradients.
+
+    The initial scale stays that of the first, which the biases were scaled for.
+    """
+
+    def __init__(self, candidates: Sequence[TrainableQuantizer]) -> None:
+        super().__init__(candidates[0].start)
+        self.candidates = nn.ModuleDict({str(each.start.format.bits): each for each in candidates})
+
+    @property
+    def active(self) -> TrainableQuantizer:
+        return self.at(self.start.format.bits)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(map(int, self.candidates))
+
+    def at(self, bits: int) -> TrainableQuantizer:
+        candidate = self.candidates[str(bits)]
+        assert isinstance(candidate, TrainableQuantizer)
+        return candidate
+
+    def switch(self, bits: int) -> None:
+        self.start = self.at(bits).start
+
+    def scale(self) -> Tensor:
+        return self.active.scale()
+
+    def zero_point(self) -> Tensor:
+        return self.active.zero_point()
+
+    def forward(self, x: Tensor) -> Tensor:
+        quantized: Tensor = self.active(x)
+        return quantized
+
+    def export(self) -> Quantizer:
+        return self.active.export()
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.start.format.bits)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if (bits := int(state)) not in self.widths:
+            raise ConfigError(f"the checkpoint is damaged: its active width, {bits}, is not among its candidates.")
+        self.switch(bits)
+
+
 class Dynamic(nn.Module):
     """DynamicQuantizeLinear and back: the grid follows each batch, and has nothing to train."""
 
@@ -144,6 +192,9 @@ class Bias(TrainableQuantizer):
     def __init__(self, start: Start, quantizers: nn.ModuleDict, factors: tuple[str, str]) -> None:
         super().__init__(start)
         self._factors = quantizers, factors  # a tuple, so that they do not become this module's children
+
+    def follows(self, key: str) -> bool:
+        return key in self._factors[1]
 
     def scale(self) -> Tensor:
         quantizers, keys = self._factors

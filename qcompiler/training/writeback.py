@@ -48,6 +48,8 @@ def write_back(module: QuantizedModule, program: Program) -> None:
         program.plan.corrections = {}
         for slot in program.plan.slots.values():
             if isinstance(quantizer := module.quantizer(slot.tensor), TrainableQuantizer):
+                if slot.role == "activation" and slot.format.bits != quantizer.start.format.bits:
+                    program.plan.schedule = None  # its cuts were counted at the other width
                 _update(slot, quantizer, None if slot.role == "activation" else module.constant(slot.tensor))
 
 
