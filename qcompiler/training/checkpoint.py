@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 import safetensors
 import safetensors.torch
 import torch
@@ -18,7 +19,8 @@ from qcompiler.data import Dataset
 from qcompiler.data.samples import digest
 from qcompiler.errors import ConfigError, brief
 from qcompiler.files import atomic_write
-from qcompiler.ir.model import Model
+from qcompiler.ir.model import Model, graphs
+from qcompiler.ir.serialize import MODULES_KEY
 from qcompiler.job.split import Split
 
 FORMAT_VERSION = 1
@@ -65,7 +67,7 @@ def job_of(settings: Mapping[str, Any], models: Sequence[Model], data: Dataset) 
     """What a checkpoint must have been made from. `settings` count by their `repr`, and `data` by a few samples."""
     identity = hashlib.sha256(repr(settings).encode())
     for model in models:
-        identity.update(model.proto.graph.SerializeToString(deterministic=True))
+        identity.update(_without_classes(model.proto.graph).SerializeToString(deterministic=True))
         for array in model.weights.values():
             identity.update(digest(array))
     identity.update(str(len(data)).encode())
@@ -73,6 +75,16 @@ def job_of(settings: Mapping[str, Any], models: Sequence[Model], data: Dataset) 
         for array in [*batch.feeds.values(), *([] if batch.labels is None else [batch.labels])]:
             identity.update(digest(array))
     return identity.hexdigest()
+
+
+def _without_classes(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """Earlier releases recorded none for a teacher's nodes, and their checkpoints must still match."""
+    copy = onnx.GraphProto()
+    copy.CopyFrom(graph)
+    for node in (node for part in graphs(copy) for node in part.node):
+        for entry in [entry for entry in node.metadata_props if entry.key == MODULES_KEY]:
+            node.metadata_props.remove(entry)
+    return copy
 
 
 def data_of(split: Split) -> str:

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import qcompiler as qc
 from qcompiler.cli import app
 from qcompiler.data.dataset import spread
+from qcompiler.frontends.naming import set_scope
 from qcompiler.training.augmentation import Augmentation
 from qcompiler.training.checkpoint import Checkpoint
 from qcompiler.training.schedule import Schedule
@@ -248,6 +249,18 @@ def test_a_run_of_the_first_release_goes_on(tmp_path):
     path = shutil.copy(FIXTURES / "first_release.checkpoint", tmp_path)
     report = qc.finetune(mlp(), LABELLED, epochs=2, checkpoint=path).report
     assert (report.resumed_at, report.steps) == (12, 24)
+
+
+def test_a_run_goes_on_whether_or_not_its_teacher_records_classes(tmp_path):
+    def teacher(*classes):
+        proto = mlp()
+        for node in proto.graph.node:
+            set_scope(node, "body", classes)
+        return proto
+
+    options = {"epochs": 0.1, "checkpoint": tmp_path / "c"}
+    qc.finetune(mlp(), LABELLED, teacher=teacher(), **options)
+    assert qc.finetune(mlp(), LABELLED, teacher=teacher("Body"), **options).report.resumed_at
 
 
 @pytest.mark.parametrize("key", LABELLED)
