@@ -36,9 +36,10 @@ class RefitLayers(Pass):
     def run(self, program: Program, context: Context) -> None:
         found = refitted_layers(program, context)
         if not found or context.is_out_of_time():
-            return None
+            return
         if context.streams:
-            return refit_decoder(program, context, [pair for pair in found if not pair[0].kernel])
+            refit_decoder(program, context, [pair for pair in found if not pair[0].kernel])
+            return
         sampling = Sampling(self.samples, _FEWEST_ROWS, self.rows_per_column, 2 * self.block, _LAYER_BYTES, 1)
         sampler = Sampler(program, program, context, context.mode, sampling)
         sampled, before = sampler.rows([layer for layer, _ in found], program.plan.slots), program.plan.copy()

@@ -19,6 +19,8 @@ class Schedule(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         program.plan.schedule = None
+        if context.decoder is not None and not context.config.shape:  # its memory goes by the length of the cache
+            return
         try:
             ledger = reordered(program, context, ledger_of(program, context))
         except ModelError as error:

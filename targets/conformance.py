@@ -17,7 +17,7 @@ from qcompiler.ir.layers import LINEAR, Layer, slot_seen, weight_axes, weight_in
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Node, Program, Tensor, is_constant, is_float, kind
-from qcompiler.ir.quantizer import Quantizer
+from qcompiler.ir.quantizer import Format, Quantizer
 from qcompiler.targets.format_rules import misfit, width
 from qcompiler.targets.matching import Kernel, Matcher, outgrows
 from qcompiler.targets.schema import Formats, OpSet, Target
@@ -83,6 +83,24 @@ def violations(program: Program, target: Target, opset: int) -> list[Violation]:
     return [*_whole_model(subject, opset), *found]
 
 
+def formats_on_offer(program: Program, target: Target) -> dict[str, tuple[Format, ...]]:
+    """For each quantized activation and weight, the formats that the kernels around it take, the preferred first."""
+    subject, tensors, found = Subject(program, target), program.tensors(), {}
+    for slot in program.plan.of("activation"):
+        tensor = tensors[slot.tensor]
+        offers = _activation_offers(subject, tensor, [node for node in tensor.outputs if slot.seen_by(node.name)])
+        found[slot.tensor] = tuple(format for offer in offers for format in offer.expand(target.runtime.max_opset))
+    for kernel, treatment in subject.treated():
+        inputs = subject.inputs(kernel)
+        for name in (slot.tensor for slot in inputs if slot and slot.role == "activation" and treatment.input_bits):
+            found[name] = tuple(format for format in found[name] if format.bits in treatment.input_bits)
+        names = treatment.weights if any(inputs) or target.runtime.any_weight_only else ()
+        formats = target.offered(names if any(inputs) else (*treatment.weight_only, *names))
+        for name in (kernel.head.inputs[index].name for index in weight_indices(kernel.head)):
+            found[name] = tuple(format for format in found.get(name, formats) if format in formats)
+    return found
+
+
 def refusals(program: Program, matcher: Matcher) -> Iterator[Violation]:
     """The nodes that the target cannot run, however they are quantized."""
     runtime = matcher.target.runtime
@@ -134,6 +152,9 @@ def _activation_format(subject: Subject) -> Findings:
 def _activation_offers(subject: Subject, tensor: Tensor, readers: list[Node]) -> list[Formats]:
     """Those of the integer kernel that makes it, or else of its readers. A shared grid may come from anywhere."""
     makers, takers = ([subject.kernel_of[node.name] for node in nodes] for nodes in (tensor.inputs, readers))
+    for kernel in makers:
+        if any(joint is tensor for joint in kernel.joints):
+            return subject.offers(kernel.inside)
     made = [k.treatment for k in makers if k.treatment and None not in subject.inputs(k)]
     taken = [k.treatment for k in takers if k.treatment]
     own = [each for each in made if each.quantize in ("both", "outputs", "between")]
@@ -298,8 +319,14 @@ def _fixed_output(subject: Subject) -> Findings:
 def _fusion(subject: Subject) -> Findings:
     for kernel in subject.matcher.kernels(subject.program, subject.exact)[0]:
         layer = Layer.of(subject.program, kernel.head)
+        joints = {joint.name for joint in kernel.joints}
         for node, follower in pairwise(kernel.nodes):
-            parted = node.outputs[0].name in subject.slots and subject.kernel_of[follower.name].head is follower
+            if (name := node.outputs[0].name) in joints:
+                if name not in subject.slots and kernel.is_enclosed(subject.program):
+                    wanted = " or ".join(map(str, subject.target.offered(kernel.inside)))
+                    yield node, f"its output has no quantizer, and must be {wanted} on its way to '{follower.name}'"
+                continue
+            parted = name in subject.slots and subject.kernel_of[follower.name].head is follower
             output = subject.slots.get(follower.outputs[0].name)
             if not subject.target.runtime.clamps_in_kernels and outgrows(output, follower):
                 if not parted:

@@ -117,7 +117,7 @@ def _vocabulary(session: Session, decoder: Decoder) -> int:
         if values.dtype != spec.dtype or not fits(values.shape, spec.shape or ()):
             raise ConfigError(
                 f"the output '{output}' is {values.dtype} {shape_text(values.shape)}, and cannot be fed into "
-                f"'{name}', which takes {spec.dtype} {shape_text(spec.shape)}. Check the export, or the pairs of --state."
+                f"'{name}', which takes {spec.dtype} {shape_text(spec.shape)}. Check the pairs of --state."
             )
     return int(logits.shape[-1])
 
