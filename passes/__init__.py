@@ -16,6 +16,7 @@ from qcompiler.passes.correct_second_moments import CorrectSecondMoments
 from qcompiler.passes.fit_ranges import FitRanges
 from qcompiler.passes.flatten_gathers import FlattenGathers
 from qcompiler.passes.fold_batch_norm import FoldBatchNorm
+from qcompiler.passes.fuse_attention import FuseAttention
 from qcompiler.passes.invert_divisors import InvertDivisors
 from qcompiler.passes.lower_gates import LowerGates
 from qcompiler.passes.open_gates import OpenGates
@@ -48,6 +49,7 @@ STANDARD: tuple[Pass, ...] = (
     CollapseLinear(),
     CollapseResiduals(),
     RescaleBoundedRelus(),
+    FuseAttention(),
     RotateStream(),
     ScaleTokens(),
     LowerGates(),

@@ -41,7 +41,7 @@ class Decoder:
         decoder.empty_cache()
         return decoder
 
-    def empty_cache(self) -> dict[str, Array]:
+    def empty_cache(self, batch: int = 1, tokens: int = 0) -> dict[str, Array]:
         """Of a state's free axes, the last counts tokens, and one before it is the batch."""
         cache = {}
         for spec in map(self.inputs.__getitem__, self.states.values()):
@@ -52,15 +52,22 @@ class Decoder:
                     f"its cache '{spec.name}' has {shape_text(spec.shape)}. Fix all sizes but the batch and the tokens"
                 )
             grows = free[-1] if free and free[-1] else None
-            cache[spec.name] = np.zeros([size or int(axis != grows) for axis, size in enumerate(sizes)], spec.dtype)
+            shape = [size or (tokens if axis == grows else batch) for axis, size in enumerate(sizes)]
+            cache[spec.name] = np.zeros(shape, spec.dtype)
         return cache
 
     def feeds(self, tokens: Array, seen: int = 0, cache: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """For one run on `tokens`, which follow the `seen` ones that the `cache` holds."""
-        positions = np.arange(seen, seen + len(tokens))
-        values = tokens[None], np.ones((1, seen + len(tokens))), positions[None], positions, 0 * tokens[None], [seen]
-        known = dict(zip(_FILLED, values, strict=True))
+        rows, positions = np.atleast_2d(tokens), np.arange(seen, seen + tokens.shape[-1])
+        values = rows, np.ones((len(rows), positions[-1] + 1)), 0 * rows + positions, positions, 0 * rows, [seen]
         filled = {
-            name: np.asarray(known[name]).astype(self.inputs[name].dtype) for name in known if name in self.inputs
+            name: np.asarray(each).astype(self.inputs[name].dtype)
+            for name, each in zip(_FILLED, values, strict=True)
+            if name in self.inputs
         }
         return filled | dict(self.empty_cache() if cache is None else cache)
+
+    def probe(self) -> dict[str, Array]:
+        """Feeds in which the batch, the tokens and the cache have sizes that are not mistaken for each other."""
+        batch, seen = fixed((self.inputs[TOKENS].shape or [1])[0]) or 2, 6 * bool(self.states)
+        return self.feeds(np.zeros((batch, 5), np.int64), seen, self.empty_cache(batch, seen))

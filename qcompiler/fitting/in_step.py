@@ -17,7 +17,7 @@ from qcompiler.data.decoders import TOKENS
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Program, Tensor, is_constant, kind
-from qcompiler.ir.streams import SKIP_NORM, is_per_token
+from qcompiler.ir.streams import is_per_token
 from qcompiler.job.job import Job
 from qcompiler.runtime.slices import Slicer, Stepper, Values
 from qcompiler.threads import cores, in_threads
@@ -83,9 +83,8 @@ class InStep:
         y, factor = layer.output, None
         while len(readers := [node for node in y.outputs if kind(node) != "Shape"]) == 1:
             op, other = kind(node := readers[0]), next((each for each in node.inputs[:2] if each is not y), y)
-            if op in ("Add", SKIP_NORM) and self._is_ready(other, layer):
-                total = node.outputs[-1] if op == "Add" or len(node.outputs) == 4 else other
-                return _Ends(other.name, total.name, factor)
+            if op == "Add" and self._is_ready(other, layer):
+                return _Ends(other.name, node.outputs[0].name, factor)
             if op == "Mul" and factor is None and self._is_ready(other, layer) and is_per_token(other):
                 factor = other.name
             elif op != "Reshape" and not (op == "Add" and is_constant(other)):

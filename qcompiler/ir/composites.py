@@ -60,12 +60,20 @@ _NORMALIZED = [
     for square in (("Pow", _CENTRED, 2.0), ("Mul", _CENTRED, _CENTRED))
 ]
 _LAYER_NORMS: list[Pattern] = [("Add", ("Mul", normalized, "gain"), "offset") for normalized in _NORMALIZED]
+_ROOTS = [("Sqrt", ("Add", ("ReduceMean", square), "epsilon")) for square in (("Pow", "x", 2.0), ("Mul", "x", "x"))]
+_DIVIDED = [
+    (("Div", "x", root), ("Mul", "x", ("Div", 1.0, root)), ("Mul", "x", ("Reciprocal", root))) for root in _ROOTS
+]
+_RMS_NORMS: list[Pattern] = [("Mul", each, "gain") for forms in _DIVIDED for each in forms]
 
 SINCE = {"HardSwish": 14, "LayerNormalization": 17, "Gelu": 20, "Swish": math.inf}  # few runtimes have ONNX's Swish
 
 
 def recognise(program: Program, wanted: Collection[str] = tuple(SINCE)) -> list[Node]:
-    """Replace each spelled-out op of the `wanted` kinds with one node. Returns those nodes."""
+    """Replace each spelled-out op of the `wanted` kinds with one node. Returns those nodes.
+
+    RMSNormalization is never spelled out again, so it is for a program at opset 23 or later.
+    """
     made = []
     for node in reversed(list(program.nodes("Mul", "Div", "Add"))):
         if node.outputs and is_float(node.outputs[0]) and _recognise(program, node, wanted):
@@ -78,13 +86,18 @@ def _recognise(program: Program, node: Node, wanted: Collection[str]) -> bool:
     for name, attributes, patterns in _ACTIVATIONS:
         if name in wanted and (found := next(_matches(program, node, patterns), None)):
             return _replace(program, node, found, name, [found["x"]], attributes)
-    for found in _matches(program, node, _LAYER_NORMS if "LayerNormalization" in wanted else []):
-        x, gain, offset, epsilon = (found[key] for key in ("x", "gain", "offset", "epsilon"))
-        if all(map(is_constant, (gain, offset, epsilon))) and epsilon.values.size == 1:
-            width = x.shape[-1] if x.shape else None
-            if tuple(gain.shape) == tuple(offset.shape) == (width,):
-                attributes = {"axis": -1, "epsilon": float(epsilon.values.item())}
-                return _replace(program, node, found, "LayerNormalization", [x, gain, offset], attributes)
+    for name, patterns in (("LayerNormalization", _LAYER_NORMS), ("RMSNormalization", _RMS_NORMS)):
+        for found in _matches(program, node, patterns if name in wanted else []):
+            x, epsilon, vectors = (
+                found["x"],
+                found["epsilon"],
+                [found[key] for key in ("gain", "offset") if key in found],
+            )
+            if all(map(is_constant, (*vectors, epsilon))) and epsilon.values.size == 1:
+                width = x.shape[-1] if x.shape else None
+                if all(tuple(each.shape) == (width,) for each in vectors):
+                    attributes = {"axis": -1, "epsilon": float(epsilon.values.item())}
+                    return _replace(program, node, found, name, [x, *vectors], attributes)
     return False
 
 

@@ -15,8 +15,7 @@ from qcompiler.ir.layers import Layer, weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.program import Node, Program, Tensor, given, is_constant, kind, producer, scalar, value
 
-SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"  # adds its first two inputs, and gives the sum as well
-_GAIN_AT = {"LayerNormalization": 1, "RMSNormalization": 1, "SimplifiedLayerNormalization": 1, SKIP_NORM: 2}
+_NORMS = ("LayerNormalization", "RMSNormalization")
 _MOVING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast", "Slice")
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal", "Pow", "Cast")
 
@@ -82,8 +81,7 @@ class Stream:
         if node is not None and (operands := self._operands(node)) is not None:
             if kind(node) == "Add":
                 self.constants += [(node, at) for at, each in enumerate(node.inputs) if self._is_vector(each)]
-            if kind(node) != SKIP_NORM or tensor is not node.outputs[0]:
-                return operands
+            return operands
         raise UnknownStreamError(f"it cannot be followed back from '{tensor.name}'")
 
     def _operands(self, node: Node) -> list[Tensor] | None:
@@ -91,8 +89,6 @@ class Stream:
         op, inputs = kind(node), list(node.inputs)
         if op in _MOVING:
             return inputs[:1]
-        if op == SKIP_NORM:
-            return inputs[:2] if given(node, 3) is None else None
         wide = [each for each in inputs if not is_per_token(each)]
         if op == "Add":
             return [each for each in wide if not self._is_vector(each)]
@@ -113,13 +109,12 @@ class Stream:
         if (layer := Layer.of(self.program, node)) is not None and not layer.kernel:
             self.readers.append(layer)
             return []
-        at = int(node.inputs[0] is tensor) if kind(node) == "Mul" else _GAIN_AT.get(kind(node))
-        if at is not None and self._is_vector(gain := node.inputs[at]) and gain.values.size == self.width:
-            is_plain = kind(node) != "LayerNormalization" or given(node, 2) is None or is_constant(node.inputs[2])
-            if node.attrs.get("axis", -1) == -1 and is_plain and (kind(node) != SKIP_NORM or self._operands(node)):
-                if all(norm.node is not node for norm in self.norms):
-                    self.norms.append(Norm(node, at, self._layers_after(node.outputs[0])))
-                return [each for each in (*node.inputs[:2], *node.outputs[3:]) if each.name] * (at == 2)
+        at = int(kind(node) != "Mul" or node.inputs[0] is tensor)
+        if kind(node) in ("Mul", *_NORMS) and self._is_vector(node.inputs[at]):
+            has_plain_offset = given(node, 2) is None or is_constant(node.inputs[2])
+            if node.attrs.get("axis", -1) == -1 and has_plain_offset and node.inputs[at].values.size == self.width:
+                self.norms.append(Norm(node, at, self._layers_after(node.outputs[0])))
+                return []
         elif any(each is tensor for each in self._operands(node) or ()):
             return [node.outputs[0]]
         raise UnknownStreamError(f"node '{node.name}' reads its channels apart")
