@@ -39,6 +39,7 @@ from qcompiler.passes.shift_softmax_inputs import ShiftSoftmaxInputs
 from qcompiler.passes.store_kernels import StoreKernels
 from qcompiler.passes.tie_weights import TieWeights
 from qcompiler.passes.weigh_by_hessian import WeighByHessian
+from qcompiler.passes.widen_values import WidenValues
 
 STANDARD: tuple[Pass, ...] = (
     Canonicalize(),
@@ -52,6 +53,7 @@ STANDARD: tuple[Pass, ...] = (
     FuseAttention(),
     RotateStream(),
     ScaleTokens(),
+    WidenValues(),
     LowerGates(),
     OpenGates(),
     BalanceChannels(),

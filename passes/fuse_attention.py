@@ -108,7 +108,7 @@ class _Fuser:
     def _half(self, table: Tensor, shape: tuple[int, ...], near: Node) -> Tensor | None:
         """The op takes cosines or sines for half of the channels, so both halves must have the same."""
         values = self.tables.get(table.name)
-        if values is None or values.shape != shape or not np.array_equal(*np.split(values, 2, -1)):
+        if values is None or values.shape != shape or np.diff(np.split(values, 2, -1), axis=0).any():
             return None
         spread = producer(table, "Unsqueeze")  # each layer has its own
         source = spread.inputs[0] if spread and self.shapes[spread.inputs[0].name] == (shape[0], *shape[2:]) else table

@@ -41,13 +41,13 @@ class Repair(Pass):
     dominant: float = 0.15  # the share of the error that makes a culprit
 
     def run(self, program: Program, context: Context) -> None:
-        if not program.plan.slots:
+        if not program.plan.slots or context.decoder is not None:  # whose noise is all over the model
             return
         noisiest = sorted(units(program, context.histograms), key=lambda unit: -unit.noise)
         context.log.suspects = [unit.suspect() for unit in noisiest]
         if context.config.has_floor:
             self._reach_floor(program, context)
-        elif not (context.config.is_narrow or context.is_blind or context.decoder):  # their noise is all over
+        elif not (context.config.is_narrow or context.is_blind):  # few bits are noisy all over the model
             with contextlib.suppress(_OutOfTimeError):
                 self._mend(program, context)
 

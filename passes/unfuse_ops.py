@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from qcompiler.ir.expansion import Expansion
 from qcompiler.ir.program import Node, Program, Tensor, given, is_float, kind, rank, value
@@ -30,6 +30,8 @@ class UnfuseOps(Pass):
     runs_as = "rewrite"
 
     def run(self, program: Program, context: Context) -> None:
+        for node in program.nodes(*_KEPT):
+            _declare_result(program, node)
         # Some need a rank that is known only once those before them are standard ops.
         while unfused := [node for node in program.nodes(*_FUSED) if _unfuse(program, node)]:
             for node in unfused:
@@ -142,13 +144,42 @@ def _embedding(add: Expansion, node: Node) -> bool:
 
 
 def _skip_norm(add: Expansion, node: Node) -> bool:
-    statistics = (each for each in node.outputs[1:3] if each.name)
-    if not is_float(node.inputs[2]) or any(each.outputs or add.program.is_output(each) for each in statistics):
+    if not is_float(node.inputs[2]) or _shows_statistics(add.program, node):
         return False
-    total = add("Add", _biased(add, node, 4), node.inputs[1])
-    output = _normalized(add, node, total, *node.inputs[2 : 4 if given(node, 3) else 3])
+    is_rms = "Simplified" in node.op
+    total = add("Add", _biased(add, node, 4 - is_rms), node.inputs[1])
+    if is_rms:
+        output = _rms(add, total, node.inputs[2], node.attrs.get("epsilon", 1e-12))
+    else:
+        output = _normalized(add, node, total, *node.inputs[2 : 4 if given(node, 3) else 3])
     add.finish(output, output, None, None, total)
     return True
+
+
+def _rms_norm(add: Expansion, node: Node) -> bool:
+    if not is_float(node.inputs[1]) or node.attrs.get("axis", -1) != -1 or _shows_statistics(add.program, node):
+        return False
+    output = _rms(add, node.inputs[0], node.inputs[1], node.attrs.get("epsilon", 1e-5))
+    add.finish(output, output)
+    return True
+
+
+def _shows_statistics(program: Program, norm: Node) -> bool:
+    return any(each.name and (each.outputs or program.is_output(each)) for each in norm.outputs[1:3])
+
+
+def _rms(add: Expansion, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    square = add("Pow", x, 2.0)
+    mean = add("ReduceMean", square, [-1]) if add.program.opset >= 18 else add("ReduceMean", square, axes=[-1])
+    return add("Mul", add("Div", x, add("Sqrt", add("Add", mean, float(epsilon)))), gain)
+
+
+def _declare_result(program: Program, node: Node) -> None:
+    """Shape inference does not know these ops, and so nothing after them."""
+    name = node.outputs[0].name
+    if name not in program.declared and all(map(is_float, program.graph.outputs)):
+        shape = None if node.op == "RotaryEmbedding" else [None] * 3
+        program.declared[name] = helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
 def _normalized(add: Expansion, node: Node, *operands: Tensor) -> Tensor:
@@ -178,8 +209,9 @@ _FUSED: dict[str, Callable[[Expansion, Node], bool]] = {
         (_product, ("FusedMatMul", "TransposeMatMul")),
         (_attention, ("Attention",)),
         (_embedding, ("EmbedLayerNormalization",)),
-        (_skip_norm, ("SkipLayerNormalization",)),
+        (_skip_norm, ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")),
         (_gelu, ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")),
     )
     for op in ops
-}
+} | {"SimplifiedLayerNormalization": _rms_norm}  # which the runtime puts among the standard ops
+_KEPT = tuple(f"com.microsoft.{op}" for op in ("GroupQueryAttention", "MultiHeadAttention", "RotaryEmbedding"))

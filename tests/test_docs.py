@@ -19,6 +19,7 @@ from qcompiler.budget import Sensitivity
 from qcompiler.cli import app
 from qcompiler.passes import STANDARD
 from qcompiler.targets.schema import Formats
+from tests import decoders
 from tests.conftest import load_script
 from tests.graphs import model, positive
 from tests.job.test_states import frames, stream
@@ -32,6 +33,7 @@ SHELL = re.compile(r"(\$ )?(qcompiler|torchrun|python|make|pip|tensorboard) ")
 RUN_ELSEWHERE = {
     "options.md": ("python", "toml"),  # passes/test_apply_rules.py
     "passes.md": ("python", "# file:"),  # test_pipeline.py
+    "states.md": ("import transformers",),  # frontends/test_causal.py
     "report.md": ("python", "sh"),  # api/test_reporting.py
     "targets.md": ("toml",),  # targets/test_loading.py
 }
@@ -108,6 +110,8 @@ FILES = {
     **dict.fromkeys(("model.keras", "model.h5"), lambda path: keras_model().save(path)),
     "model.pt2": save_pt2,
     "stream.onnx": lambda path: onnx.save(stream(), path),
+    "decoder.onnx": lambda path: (onnx.save(decoders.decoder(), path), decoders.tokenizer().save("tokenizer.json")),
+    "text.txt": lambda path: path.write_text(decoders.text()[:2000]),
     "sequences.npz": lambda path: np.savez(path, x=frames(4, 20)),
     "model.toml": lambda path: path.write_text("seed = 1"),
     **dict.fromkeys(("calibration.npz", "data.npz", "samples.npz"), lambda path: np.savez(path, x=X)),

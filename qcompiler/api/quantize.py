@@ -149,6 +149,6 @@ def run_passes(
     """The model as some passes leave it, not verified: with Q/DQ nodes if they fitted its ranges, else in float."""
     settings = resolve(config, options)
     steps = passes.checked(pipeline, settings, whole=False)
-    program, job = open_job(model, data, settings)
+    program, job = open_job(model, data, settings, decodes=True)
     runner.run(steps, program, job)
     return runner.snapshot(program, job).to_proto()

@@ -96,7 +96,7 @@ class Detailing:
         job.progress("report", 0, 0)
         if self._board is not None:
             self._board.text("summary", summary)
-        if model.is_huge or job.remainder is not None:
+        if model.is_huge or job.remainder is not None or job.decoder is not None:
             reason = "ONNX Runtime runs only a part of it" if job.remainder else "it would take too much memory"
             return {"unmeasured": [f"The model was not measured layer by layer: {reason}."]}
         program = lift(model)

@@ -93,6 +93,11 @@ class Dataset:
             order = np.concatenate([stretches[at] for at in np.random.default_rng(seed).permutation(len(stretches))])
         return self._subset(np.sort(order[held:])), self._subset(np.sort(order[:held]))
 
+    def cut(self, last: int) -> tuple[Dataset, Dataset]:
+        """The rest, and the `last` runs."""
+        rows = np.arange(len(self._groups))
+        return self._subset(rows[:-last]), self._subset(rows[-last:])
+
     def extremes_first(self, n: int) -> tuple[Dataset, Dataset]:
         """About `n` samples, evenly spread, with those that hold the inputs' extremes; and the rest."""
         runs = (batch.feeds.values() for batch in self.batches(1))

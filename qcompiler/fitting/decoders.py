@@ -1,6 +1,6 @@
 """Refitting a decoder: each layer is solved for the float model's output, then rounded with error feedback (Qronos).
 
-Both steps are regularized by the share of columns to rows, so with little text they tend to plain rounding.
+Both steps are regularized by the share of columns to rows: on little or repetitive text, they tend to plain rounding.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from qcompiler.measure.errors import decibels
 from qcompiler.quantizers.rounding import regularized, round_with_feedback
 from qcompiler.threads import cores, in_threads, one_blas_thread
 
-_TOKENS, _NARROW_TOKENS = 4096, 16384
+_TOKENS, _NARROW_TOKENS = 4096, 12288
 _RIDGE, _CHANCE = 0.03, 2.0
 _DAMPING = 0.008  # of the mean variance, beyond what `regularized` adds: other text has other directions
 _ROUNDED = 1 << 21  # weights at a time
@@ -45,9 +45,10 @@ def refit_decoder(program: Program, context: Context, found: list[tuple[Layer, S
             context.log.declined(group[0].name, "its input is not finite")
             continue
         _spare_noisy_input(program, context, group, products)
+        doubt = len(products.gram) / sampler.evidence
         with one_blas_thread():
-            wanted = _solved(group, products, tables)
-        for layer, integers in zip(group, _rounded(group, wanted, _metric(products)), strict=True):
+            wanted = _solved(group, products, tables, doubt)
+        for layer, integers in zip(group, _rounded(group, wanted, _metric(products, doubt)), strict=True):
             slots[layer.weight.name].integers = layer.from_matrix(integers)
             if (table := tables.get(layer.weight.name)) is not None:
                 table.integers = integers[0]
@@ -55,21 +56,21 @@ def refit_decoder(program: Program, context: Context, found: list[tuple[Layer, S
 
 
 def _tied_table(program: Program, head: Slot) -> Slot | None:
-    tables = (
-        program.plan.slots.get(node.inputs[0].name) for node in program.nodes("Gather") if head.integers is not None
-    )
-    return next((t for t in tables if t and t.integers is not None and are_tied(t.integers, head.integers)), None)
+    for table in filter(None, (program.plan.slots.get(node.inputs[0].name) for node in program.nodes("Gather"))):
+        if table.integers is not None and head.integers is not None and are_tied(table.integers, head.integers):
+            return table
+    return None
 
 
-def _metric(products: Products) -> Array:
+def _metric(products: Products, doubt: float) -> Array:
     metric = regularized(products.gram[None], products.rows)
-    np.einsum("gii->gi", metric)[...] += np.float32(_DAMPING)
+    np.einsum("gii->gi", metric)[...] += np.float32(_DAMPING + doubt**2)
     return metric
 
 
-def _solved(group: list[Layer], products: Products, tied: Collection[str]) -> list[Array]:
+def _solved(group: list[Layer], products: Products, tied: Collection[str], doubt: float) -> list[Array]:
     """The float weights that take back most of what earlier layers lost. Tied ones must serve their table too."""
-    ridge = Ridge(products.gram[None], _RIDGE + _CHANCE * len(products.gram) / products.rows)
+    ridge = Ridge(products.gram[None], _RIDGE + _CHANCE * doubt + doubt**2)
 
     def solved(matrix: Array) -> Array:
         cross = products.lost @ matrix[0].T + (0 if products.drift is None else products.drift)

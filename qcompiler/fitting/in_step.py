@@ -23,6 +23,7 @@ from qcompiler.runtime.slices import Slicer, Stepper, Values
 from qcompiler.threads import cores, in_threads
 
 _LIVE_BYTES = 300 << 20  # of each network's tensors at a cut
+_ROWS_PER_WORD = 5  # as in some pages of prose
 _ROWS = 1024  # that are multiplied at a time
 
 
@@ -56,6 +57,8 @@ class InStep:
             Stepper(self.slicer, feeds, None, "default"),
             Stepper(self.slicer, feeds, program.plan, job.mode),
         )
+        ids = np.concatenate([each[TOKENS] for each in feeds], axis=None)
+        self.evidence = min(len(ids), _ROWS_PER_WORD * len(np.unique(ids)))  # the rows that say something new
         self._windows = max(1, _ROWS // length)
 
     def products(self, layers: Sequence[Layer]) -> Products:

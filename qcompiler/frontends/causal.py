@@ -24,7 +24,7 @@ def _loaded(folder: Path) -> Any:
     from transformers import AutoModelForCausalLM
 
     try:
-        module, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # another package's
@@ -33,6 +33,7 @@ def _loaded(folder: Path) -> Any:
         raise ModelError(
             f"'{folder}' holds no causal model that transformers can load: {gist(error)}. {fix}."
         ) from error
+    module, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise ModelError(f"'{folder}' lacks weights of a causal model, such as '{missing[0]}'. Give a language model.")
     return module

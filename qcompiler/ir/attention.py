@@ -87,11 +87,10 @@ def _cache(tensor: Tensor, shapes: Shapes, is_turned: bool) -> Node | None:
         after, before = shapes[tensor.name], shapes[(tensor := node.inputs[0]).name]
         swap = [*range(len(after) - 2), len(after) - 1, len(after) - 2]
         repeats = kind(node) == "Expand" and len(after) == 5 and before == (*after[:2], 1, *after[3:])
+        is_as_large = math.prod(before) == math.prod(after)
         if is_turned and kind(node) == "Transpose" and node.attrs.get("perm") == swap:
             is_turned = False
-        elif kind(node) not in _IN_ORDER or before[-2:] != after[-2:]:
-            return None
-        elif not repeats and math.prod(before) != math.prod(after):
+        elif kind(node) not in _IN_ORDER or before[-2:] != after[-2:] or not (repeats or is_as_large):
             return None
     if node is None or is_turned or len(node.inputs) != 2 or node.attrs["axis"] not in (2, -2):
         return None
@@ -100,8 +99,8 @@ def _cache(tensor: Tensor, shapes: Shapes, is_turned: bool) -> Node | None:
 
 def rotary_at(tensor: Tensor, shapes: Shapes) -> Rotary | None:
     add = producer(tensor, "Add")
-    products = [] if add is None else [producer(each, "Mul") for each in add.inputs]
-    for plain, crossed in (products, products[::-1]) if products and all(products) else ():
+    products = [] if add is None else [node for each in add.inputs if (node := producer(each, "Mul")) is not None]
+    for plain, crossed in (products, products[::-1]) if len(products) == 2 else ():
         for swapped, sin in (crossed.inputs, crossed.inputs[::-1]):
             x = _swapped(swapped, shapes)
             if x is not None and (others := [each for each in plain.inputs if each is not x]) and len(others) == 1:

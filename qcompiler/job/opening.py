@@ -40,7 +40,7 @@ from qcompiler.targets.loading import descriptor_files
 
 _ENOUGH = 128
 _FLOOR_SHARE = 0.25
-_WINDOWS = Share(1 / 4, 16)
+_MOST_WINDOWS = 16
 _REFINEMENT = Share(0.1, 256, few=32)
 
 
@@ -75,7 +75,7 @@ def open_job(
     if decodes and (decoder := decoder_of(loaded, source, config)) is not None:
         refuse_options(config, target)
         original = Original(loaded)
-        tokens = source and tokens_of(source, decoder, model, config, files)
+        tokens = None if source is None else tokens_of(source, decoder, model, config, files)
         split = replace(_split(windows(original.session(), decoder, tokens), config, log), made_up=source is None)
     elif source is not None:
         dataset = unrolled(loaded, source, config.state, log) if config.state else source.bind(input_specs(loaded))
@@ -154,8 +154,9 @@ def _split(data: Dataset, config: Config, log: Log) -> Split:
 def with_vouching(job: Job) -> Job:
     """With samples set aside for the figures of a compile, if there are enough: a quarter of all."""
     config, split = job.config, job.samples
-    if job.decoder is not None:
-        job = replace(job, split=split.with_vouching(_WINDOWS.of(len(split.fitting)), config.seed))
+    if job.decoder is not None:  # the text's end: windows beside fitted ones share their subject, and would flatter
+        fitting, vouching = split.fitting.cut(min(_MOST_WINDOWS, len(split.fitting) // 4))
+        job = replace(job, split=Split(fitting, vouching=vouching))
         if isinstance(reference := job.final_reference, TextReference) and reference.is_guessing:
             job.log.warn(
                 f"The float model's perplexity on the text is {reference.perplexity:,.0f}, so it is only guessing. "

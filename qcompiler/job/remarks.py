@@ -14,6 +14,7 @@ from qcompiler.job.leftovers import remark_on_size
 from qcompiler.job.verification import Verified
 from qcompiler.log import Kind
 from qcompiler.report.schema import LayerReport
+from qcompiler.runtime.speed import SLOWER
 
 
 def remark(model: Model, program: Program, verified: Verified, layers: list[LayerReport], broken: bool) -> None:
@@ -32,6 +33,10 @@ def remark(model: Model, program: Program, verified: Verified, layers: list[Laye
         elif job.target.runtime.float_fallback and not any(limit.key == "latency" for limit in log.limits):
             reason += " With --budget latency=float, the regions where integers lose run in float."
         log.warn(f"The result is slower than float on this CPU. {reason}", kind)
+    if (prompt := verified.prompt) and prompt.latency_ms > SLOWER * prompt.float_latency_ms and not verified.is_slower:
+        is_blocked = any(slot.format.block_size for slot in program.plan.of("weight"))
+        way = " With text as data and no width given, it gets kernels that are quicker at that." * is_blocked
+        log.warn(f"The result reads a prompt more slowly than float on this CPU, though it decodes faster.{way}")
     if job.mode == "wide":
         text = f"This CPU's 8-bit sums clip, so it would run a '{name}' model wrongly. For it, use ort-cpu."
         log.warn(text, "sums_clip")

@@ -85,5 +85,5 @@ class TextReference(Reference):
             reach = half_width((gaps - gap) / len(gaps))
             interval = 100 * math.expm1(gap - reach), 100 * math.expm1(min(gap + reach, _MOST_LOSS))
         output = replace(found, kind="tokens", agreement=agreed.agreement, interval=agreed.interval, varied_db=None)
-        figures = {"perplexity": self.perplexity * math.exp(gap), "float_perplexity": self.perplexity}
-        return Quality(self.samples, (replace(output, **figures, rise_interval=interval),), error)  # type: ignore[arg-type]
+        output = replace(output, perplexity=self.perplexity * math.exp(gap), float_perplexity=self.perplexity)
+        return Quality(self.samples, (replace(output, rise_interval=interval),), error)

@@ -107,8 +107,8 @@ def _ranked(
 
 def _step(output: OutputQuality, way: Way) -> tuple[str, str, Kind]:
     if output.kind == "tokens":
-        step = "Try it on your own prompts. To get closer, give it more bits, float activations or smaller blocks"
-        return f"{step}, and more text like yours.", "", "other"
+        closer = "more text like yours, a smaller --block-size, more bits, or --activation-bits float"
+        return f"Try it on your own prompts. To get closer, give {closer}.", "", "other"
     if way == "pruning":
         return "Keep more, or train it with `qcompiler finetune`, with the original as --teacher.", "", "untrained"
     if way == "more training":
