@@ -6,6 +6,7 @@ from qcompiler.passes.apply_rules import ApplyRules
 from qcompiler.passes.balance_channels import BalanceChannels
 from qcompiler.passes.calibrate import Calibrate
 from qcompiler.passes.canonicalize import Canonicalize
+from qcompiler.passes.centre_logits import CentreLogits
 from qcompiler.passes.check_rules import CheckRules
 from qcompiler.passes.choose_regions import ChooseRegions
 from qcompiler.passes.collapse_linear import CollapseLinear
@@ -54,6 +55,7 @@ STANDARD: tuple[Pass, ...] = (
     RotateStream(),
     ScaleTokens(),
     WidenValues(),
+    CentreLogits(),
     LowerGates(),
     OpenGates(),
     BalanceChannels(),

@@ -78,7 +78,7 @@ def _fold(program: Program, norm: Norm, turn: Array, tables: list[tuple[Array, A
             continue
         weight = program.constant(f"{node.name}.gain", turn.T @ (gain[:, None] * turn))
         x = program.add("MatMul", [layer.input, weight], f"{layer.input.name}_gained", layer.node)
-        program.plan.choices[x.inputs[0].name] = Choice(weight_bits=8)
+        program.plan.choices[x.inputs[0].name] = Choice("float", "float", why="it applies a norm's gain")
         if offset is not None:
             x = program.add("Add", [x, program.constant(f"{node.name}.offset", offset @ turn)], x.name, layer.node)
         layer.node.inputs[0] = x

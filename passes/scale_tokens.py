@@ -8,7 +8,7 @@ import numpy as np
 
 from qcompiler.ir.layers import Layer, layers
 from qcompiler.ir.plan import Choice
-from qcompiler.ir.program import Program, Tensor, kind
+from qcompiler.ir.program import Program, Tensor, kind, rewrite
 from qcompiler.ir.serialize import infer_types
 from qcompiler.ir.streams import Stream, UnknownStreamError
 from qcompiler.job.context import Context, Pass
@@ -35,15 +35,26 @@ class ScaleTokens(Pass):
             return
         widening = {layer.name for layer in stream.writers if layer.in_channels > stream.width}
         for layer in list(layers(program)):
+            if kind(layer.node) == "Gemm":
+                _as_product(program, layer)
             treatment, own = context.matcher.treatment(layer.node), choices.get(layer.name, Choice())
             if treatment and treatment.dynamic and own.then(Choice(weight_bits=own.weight_bits or 8)) == Choice(8):
                 choices[layer.name] = Choice(8, 8, dynamic=True)
-                if layer.name in widening and kind(layer.node) == "MatMul":
+                if layer.name in widening:
                     _mix(program, layer)
                     _scale(program, layer)
                     context.log.changed(layer.name, "its input is mixed, and scaled token by token")
         program.tidy()
         infer_types(program)
+
+
+def _as_product(program: Program, layer: Layer) -> None:
+    """Only MatMul has a kernel for a dynamic input."""
+    matrix, bias = layer.matrix, layer.bias
+    rewrite(layer.node, "MatMul", [layer.input, layer.weight])
+    program.set_input(layer.node, 1, np.ascontiguousarray(matrix[0].T))
+    if bias is not None:
+        layer.set_bias(bias.values)
 
 
 def _mix(program: Program, layer: Layer) -> None:

@@ -75,7 +75,7 @@ def _constants():
 
 def decoder(is_fused=False, extra=""):
     """With `is_fused`, in ONNX Runtime's own ops. `extra` are more nodes, which may change 'h1' into 'changed'."""
-    body = "h0 = Gather(table, input_ids)" + (LENGTHS if is_fused else POSITIONS)
+    body = "[h0] h0 = Gather(table, input_ids)" + (LENGTHS if is_fused else POSITIONS)
     for n in range(LAYERS):
         h = "changed" if n == 1 and extra else f"h{n}"
         body += f"""{extra * (n == 1)} {_normed(h, f"a{n}", is_fused)}

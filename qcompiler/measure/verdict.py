@@ -71,7 +71,7 @@ def _findings(output: OutputQuality) -> Iterator[tuple[int, str, bool]]:
     if output.rise is not None and output.agreement is not None:
         text, (low, high) = ", ".join(output.figures[:2]), output.rise_interval or (output.rise, output.rise)
         yield _ranked(-output.rise, (-high, -low), (-_RISE[0], -_RISE[1]), text)
-        yield _ranked(output.agreement, output.interval, _NEXT_TOKENS, text, is_faint)
+        yield _ranked(output.agreement, output.interval, _NEXT_TOKENS, text)
         return
     if output.overlap is not None:
         yield _ranked(output.overlap, output.interval, _OVERLAP, output.headline, is_faint)

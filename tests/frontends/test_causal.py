@@ -35,6 +35,7 @@ def test_a_causal_model_or_its_folder_is_exported_with_a_cache_and_rotated(name,
     assert [each.name for each in result.model.graph.output][:3] == ["logits", "present.0.key", "present.0.value"]
     assert "rotated" in result.report.form and not result.report.violations
     assert all(layer.integer_kernel for layer in result.report.layers if layer.weights)
+    assert all(layer.input == "dynamic uint8" for layer in result.report.layers if layer.weights)
     assert sum(node.op_type == "Attention" for node in result.model.graph.node) == 2
     loop, ids = Loop(result.model), IDS[:3, :20]
     got = np.concatenate([loop(part) for part in np.split(ids, [1, 18, 19], 1)], 1)

@@ -200,14 +200,19 @@ def test_text_for_a_model_that_is_no_decoder_is_refused(folder, graph, message):
         qc.quantize(model(graph, w=(256, 256)), folder / "text.txt", tokenizer=folder)
 
 
-def test_small_value_layers_get_eight_bits_and_lower_the_error(folder, narrow):
+def test_small_value_layers_get_eight_bits_and_a_truer_cache(folder):
     pipeline = qc.default_pipeline(weight_bits=4)
     pipeline[pipeline.index("widen_values")] = WidenValues(most=0.1)
-    result = compiled(folder, weight_bits=4, pipeline=pipeline)
-    assert [layer.name for layer in result.report.layers if "per block" in layer.weights and "int8" in layer.weights][
-        :2
-    ] == ["v0", "v1"]
-    assert divergence(result.model) < 0.9 * divergence(narrow.model)
+    options = {
+        "weight_bits": 4,
+        "rules": [qc.Rule(select="h0", weight_bits=8)],
+    }  # or the table's noise would hide theirs
+    result, narrow = compiled(folder, pipeline=pipeline, **options), compiled(folder, **options)
+    assert [layer.name for layer in result.report.layers if (layer.weights or "").startswith("int8")] == ["v0", "v1"]
+    want, wide, plain = loops = [Loop(each) for each in (decoder(), result.model, narrow.model)]
+    for loop in loops:
+        loop(written()[:4])
+    assert sqnr(want.cache[1], wide.cache[1]) > sqnr(want.cache[1], plain.cache[1]) + 10
 
 
 def test_an_input_that_one_scale_would_ruin_stays_in_float():
@@ -220,3 +225,15 @@ def test_an_input_that_one_scale_would_ruin_stays_in_float():
     result = qc.quantize(source, {"input_ids": written()})
     spared = [event.subject for event in result.report.events if "stays in float" in event.text]
     assert len(spared) == 1 and "attended" in spared[0] and not result.report.violations
+
+
+def test_a_loud_constant_before_the_output_layer_is_taken_out():
+    source = decoder()
+    source.graph.node[-1].input[0] = "shifted"
+    source.graph.node.insert(len(source.graph.node) - 1, onnx.helper.make_node("Add", ["final", "shift"], ["shifted"]))
+    table = onnx.numpy_helper.to_array(source.graph.initializer[0])
+    shift = 20 * np.linalg.lstsq(table, np.ones(VOCABULARY))[0]
+    source.graph.initializer.append(onnx.numpy_helper.from_array(shift.astype(np.float32), "shift"))
+    centred, plain = (qc.quantize(source, passes={"centre_logits": on}).model for on in (True, False))
+    want, *got = (Loop(each)(written()[:1]) for each in (source, centred, plain))
+    assert sqnr(want, got[0]) > sqnr(want, got[1]) + 3
