@@ -43,9 +43,8 @@ def theirs(folder: Path, output: Path, method: str) -> None:
         "k-quant": nbits.KQuantWeightOnlyQuantConfig,
         "hqq": lambda: nbits.HQQWeightOnlyQuantConfig(32),
     }
-    quantizer = nbits.MatMulNBitsQuantizer(
-        onnx.load(folder / "model.onnx"), block_size=32, accuracy_level=4, algo_config=configs[method]()
-    )
+    model = onnx.version_converter.convert_version(onnx.load(folder / "model.onnx"), 21)  # or it only renumbers it
+    quantizer = nbits.MatMulNBitsQuantizer(model, block_size=32, accuracy_level=4, algo_config=configs[method]())
     quantizer.process()
     onnx.save(quantizer.model.model, output)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,23 +42,33 @@ class RefitLayers(Pass):
         if context.streams:
             refit_decoder(program, context, [pair for pair in found if not pair[0].kernel])
             return
-        sampling = Sampling(self.samples, _FEWEST_ROWS, self.rows_per_column, 2 * self.block, _LAYER_BYTES, 1)
-        sampler = Sampler(program, program, context, context.mode, sampling)
-        sampled, before = sampler.rows([layer for layer, _ in found], program.plan.slots), program.plan.copy()
-        for done, (layer, slot) in enumerate(found):
-            context.progress(context.log.stage, done, len(found))
-            if context.is_out_of_time():
-                break
-            if (rows := next(sampled)) is None:
-                context.log.declined(layer.name, "its float and quantized inputs cannot be paired")
-                continue
-            self._refit(program, layer, slot, rows)
-            quantize_bias(program, layer, context)
+        before, kept = program.plan.copy(), context.cache.setdefault(self, {})
+        if (done := kept.get(key := _state(program))) is not None:  # a search has finished these very widths
+            program.plan.slots, program.plan.corrections = done.copy().slots, dict(done.corrections)
+        elif self._refit_all(program, context, found) and context.config.spends:
+            kept[key] = program.plan.copy()
         if context.config.has_floor:
             quality = context.reference.compare(context.session(program))
             if shortfall(quality, context.config) > 0:
                 context.log.declined(self.name, "the refitted model misses the quality floor")
                 program.plan = before
+
+    def _refit_all(self, program: Program, context: Context, found: list[tuple[Layer, Slot]]) -> bool:
+        """Returns whether none was left out."""
+        sampling = Sampling(self.samples, _FEWEST_ROWS, self.rows_per_column, 2 * self.block, _LAYER_BYTES, 1)
+        sampler = Sampler(program, program, context, context.mode, sampling)
+        sampled, is_whole = sampler.rows([layer for layer, _ in found], program.plan.slots), True
+        for done, (layer, slot) in enumerate(found):
+            context.progress(context.log.stage, done, len(found))
+            if context.is_out_of_time():
+                return False
+            if (rows := next(sampled)) is None:
+                context.log.declined(layer.name, "its float and quantized inputs cannot be paired")
+                is_whole = False
+                continue
+            self._refit(program, layer, slot, rows)
+            quantize_bias(program, layer, context)
+        return is_whole
 
     def _refit(self, program: Program, layer: Layer, slot: Slot, rows: Rows) -> None:
         x, quantizer, source = rows.x, slot.quantizer, slot_seen(program, layer.node, layer.input)
@@ -81,3 +93,11 @@ class RefitLayers(Pass):
             for key in [key for key in corrections if key[0] == bias.name]:
                 del corrections[key]
             program.plan.correct(bias.name, slot.tensor, fit.bias.ravel() - bias.values)
+
+
+def _state(program: Program) -> Hashable:
+    """All that a refit starts from."""
+    slots = program.plan.slots.values()
+    arrays = (each for s in slots if s.quantizer for each in (s.quantizer.scale, s.quantizer.zero_point, s.integers))
+    sums = (zlib.crc32(np.ascontiguousarray(each).data) for each in arrays if each is not None)
+    return *((slot.tensor, slot.format, slot.readers, slot.dynamic) for slot in slots), *sums

@@ -86,7 +86,7 @@ class SearchBits(Pass):
         small = ledger.count().macs < _SMALL_MACS and len(ledger.flow.steps) < _SMALL_STEPS
         count = 0 if config.effort == "fast" else self.trials * (3 if small else 1)
         best = refiner.best_within(budgets, first, count, _CLOSED_BY_REFIT if trials.refits else 0.0)
-        if small and trials.refits and best != choices.widest and not context.is_out_of_time():
+        if trials.refits and best != choices.widest and not context.is_out_of_time():
             finalists = [best, *sorted(choices.uniforms(budgets), key=refiner.error)[:1]]
             best = min(finalists, key=judge.final_error) if finalists[-1] != best else best
         return choices.widths(best)
