@@ -41,7 +41,6 @@ from qcompiler.targets.loading import descriptor_files
 _ENOUGH = 128
 _FLOOR_SHARE = 0.25
 _MOST_WINDOWS = 16
-_SEARCH = Share(1 / 8, 64)
 _REFINEMENT = Share(0.1, 256, few=32)
 
 
@@ -144,8 +143,6 @@ def _split(data: Dataset, config: Config, log: Log) -> Split:
     if config.max_drop is not None and config.metric is None and not data.has_labels:
         raise DataError("--max-drop needs labels: add a `labels` array to the data, or a sub-folder for each class.")
     judging = _FLOOR_SHARE * config.has_floor
-    if config.spends and len(data) >= _ENOUGH:  # a trial of few bits flatters itself most
-        judging = max(judging, _SEARCH.of(len(data)))
     if config.effort == "max":
         judging = max(judging, config.refinement.validation or _REFINEMENT.of(len(data)))
     split = Split(data).with_judging(judging, config.seed) if judging else Split(data)
@@ -155,10 +152,7 @@ def _split(data: Dataset, config: Config, log: Log) -> Split:
 
 
 def with_vouching(job: Job) -> Job:
-    """With samples set aside for the figures of a compile, if there are enough: a quarter of all.
-
-    A search for widths shares that quarter, so that its fit has as many samples as any other.
-    """
+    """With samples set aside for the figures of a compile, if there are enough: a quarter of all."""
     config, split = job.config, job.samples
     if job.decoder is not None:  # the text's end: windows beside fitted ones share their subject, and would flatter
         fitting, vouching = split.fitting.cut(min(_MOST_WINDOWS, len(split.fitting) // 4))
@@ -177,8 +171,12 @@ def with_vouching(job: Job) -> Job:
     is_needed = config.is_narrow and split.judging is None
     if len(split.fitting) + len(split.judging or ()) < (FEW_SAMPLES if is_needed else _ENOUGH):
         return job
-    usual = 1 / 4 if split.judging is None else 1 / 3 if config.has_floor or config.effort == "max" else 1 / 7
-    share = Share(usual, most).of(len(split.fitting))
-    job = replace(job, split=split.with_vouching(share, config.seed))
+    share = Share(1 / 4 if split.judging is None else 1 / 3, most).of(len(split.fitting))
+    split = split.with_vouching(share, config.seed)
+    if config.spends and split.judging is None and split.vouching and len(split.vouching.chunks(1)) >= FEW_SAMPLES:
+        # Trials of few bits flatter themselves most. They share the quarter, and so fit on what one width would.
+        vouching, judging = split.vouching.split(0.5, config.seed)
+        split = replace(split, judging=judging, vouching=vouching)
+    job = replace(job, split=split)
     job.final_reference  # noqa: B018 - runs the float model, while its session is at hand
     return job
