@@ -215,6 +215,8 @@ class _Clinic:
                 for each in healed:
                     self.concessions.record(each.unit.first.tensor, self._written[each], remedy.free or remedy.stands)
                 culprits = [each for each in culprits if each not in healed]
+                if remedy.stands:  # that cost kernels, so the next round judges whether the rest are still worth more
+                    return program, done
         self.incurable |= {_case(each.unit) for each in culprits}
         return program, done
 

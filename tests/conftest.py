@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -51,3 +52,8 @@ def reference(shared):
 
     module.torch_model = torch_model
     return module
+
+
+def pytest_collection_finish():
+    """The frameworks' millions of objects would be walked again at every full collection."""
+    gc.freeze()
