@@ -43,7 +43,9 @@ def theirs(folder: Path, output: Path, method: str) -> None:
         "k-quant": nbits.KQuantWeightOnlyQuantConfig,
         "hqq": lambda: nbits.HQQWeightOnlyQuantConfig(32),
     }
-    model = onnx.version_converter.convert_version(onnx.load(folder / "model.onnx"), 21)  # or it only renumbers it
+    model = onnx.load(folder / "model.onnx")
+    if method == "nearest":  # which would raise the opset's number, and leave the nodes as they are
+        model = onnx.version_converter.convert_version(model, 21)
     quantizer = nbits.MatMulNBitsQuantizer(model, block_size=32, accuracy_level=4, algo_config=configs[method]())
     quantizer.process()
     onnx.save(quantizer.model.model, output)

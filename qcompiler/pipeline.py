@@ -39,7 +39,8 @@ def passes_for(config: Config, target: Target) -> Pipeline:
     known = Pipeline(STANDARD)
     implied = {"refine": config.effort == "max", "choose_regions": config.races_float}
     switches = {**dict.fromkeys(target.passes, True), **implied, **config.passes}
-    registered = {word(entry.name): entry for entry in entry_points(group=ENTRY_POINTS)}
+    are_standard = switches.keys() <= {step.name for step in known}  # or else every installed package is looked at
+    registered = {} if are_standard else {word(entry.name): entry for entry in entry_points(group=ENTRY_POINTS)}
     for name, on in list(switches.items()):
         names = [step.name for step in known]
         if name not in (*names, *registered):

@@ -64,6 +64,8 @@ def _resolve(target: PathLike, folder: Path, chain: list[Path]) -> tuple[dict[st
 
 def _find(target: PathLike, folder: Path) -> Path | Target:
     text = os.fspath(target)
+    if isinstance(target, str) and text in (path.stem for path in _SHIPPED.glob("*.toml")):
+        return _SHIPPED / f"{text}.toml"  # with no look through every installed package
     spelled = {documents.word(name): name for name in names()}
     if isinstance(target, str) and (name := spelled.get(documents.word(text))):
         if (shipped := _SHIPPED / f"{name}.toml").exists():

@@ -342,4 +342,7 @@ class Target(Document):
 
     def offered(self, names: tuple[str, ...], block_size: int | None = None) -> tuple[Format, ...]:
         opset = self.runtime.max_opset
-        return tuple(format for name in names for format in self.formats[name].expand(opset, block_size))
+        return tuple(format for name in names for format in _expanded(self.formats[name], opset, block_size))
+
+
+_expanded = functools.lru_cache(maxsize=256)(Formats.expand)  # placing asks once for each tensor
