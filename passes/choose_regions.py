@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from qcompiler.errors import ConfigError, suggestion
 from qcompiler.fitting.fitter import Fitter
 from qcompiler.ir import serialize
+from qcompiler.ir.channels import remove_transform
 from qcompiler.ir.layers import weight_indices
 from qcompiler.ir.plan import Choice
 from qcompiler.ir.program import Node, Program, within
@@ -92,6 +93,11 @@ class _Variants:
         for name in floats:
             if (own := plan.choices.get(name, Choice())).activation_bits != "float":
                 plan.choices[name] = own.then(_IN_FLOAT)
+        for mul in variant.nodes("Mul"):  # one that evened out channels for integers only costs time in float
+            for layer in remove_transform(variant, mul, floats):
+                if (slot := plan.slots.get(layer.weight.name)) is not None:
+                    slot.quantizer = slot.integers = None
+        variant.tidy()
         plan.folded = {node.name for node in variant.nodes() if weight_indices(node)} - integer
         if floats or plan.folded:
             plan.finished = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -142,3 +143,22 @@ def insert_transform(program: Program, sinks: list[Layer], gain: Array, centre: 
         sink.node.inputs[0] = moved
         sink.transform_input(1 / gain, centre)
     return moved
+
+
+def remove_transform(program: Program, mul: Node, among: Collection[str]) -> list[Layer]:
+    """Undo `insert_transform`, if it made this Mul for convolutions `among` those named. Returns them.
+
+    Before a dense layer a Mul costs little, and serves the weights too.
+    """
+    if not mul.outputs[0].name.endswith("_balanced") or (gain := value(mul, 1)) is None:
+        return []
+    add = program.sole_reader(mul.outputs[0], "Add")
+    offset, moved = None if add is None else value(add, 1), (add or mul).outputs[0]
+    sinks = [layer for node in moved.outputs if node.name in among and (layer := Layer.of(program, node))]
+    fits = all(sink.kernel and gain.size == sink.in_channels and not sink.shares_weight for sink in sinks)
+    if len(sinks) < len(moved.outputs) or not fits or (add is not None and offset is None):
+        return []
+    for sink in sinks:
+        sink.node.inputs[0] = mul.inputs[0]
+        sink.transform_input(gain.ravel(), None if offset is None else offset.ravel())
+    return sinks

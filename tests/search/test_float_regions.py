@@ -1,5 +1,7 @@
 """The budget latency=float. The clock is replaced by one that reads the model, so the machine's load has no say."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -185,3 +187,14 @@ def test_kernels_of_no_owner_count_towards_the_whole():
         node_times_ms(Model.from_proto(proto), samples(proto, 64), {"none": "all"}, each) for each in (False, True)
     ]
     assert times[0]["all"] == 0 < times[1]["all"]
+
+
+def test_a_mul_that_served_integers_goes_where_its_convolution_runs_in_float():
+    random, loud = np.random.default_rng(0), np.where(np.arange(64) == 3, 60, 1)[:, None, None]
+    text = "g (float[N,64,2,2] x) => (float[N,32,2,2] y) { t = Sin(x)  s = Mul(x, t)  [layer] y = Conv(s, w) }"
+    proto = model(text, w=(random.normal(size=(32, 64, 1, 1)) / loud).astype(np.float32))
+    compiled = partial(qc.quantize, proto, random.normal(size=(200, 64, 2, 2)) * loud, budget="latency=float")
+    _, in_float = results = compiled(float_nodes=()), compiled(float_nodes=("layer",))
+    assert [sum(n.output[0].endswith("_balanced") for n in each.model.graph.node) for each in results] == [1, 0]
+    unbalanced = compiled(float_nodes=("layer",), passes={"balance_channels": False})
+    assert in_float.report.sqnr_db == pytest.approx(unbalanced.report.sqnr_db, abs=1)
