@@ -13,13 +13,13 @@ from qcompiler.config import Config
 from qcompiler.data import Dataset, Source, open_data
 from qcompiler.data.decoders import MASK, TOKENS, Decoder
 from qcompiler.data.loops import Loop
-from qcompiler.data.spec import fits, shape_text
+from qcompiler.data.spec import shape_text
 from qcompiler.data.text import Tokens, open_tokenizer, tokenized
 from qcompiler.errors import ConfigError, DataError, ModelError
 from qcompiler.files import Files
 from qcompiler.frontends import input_specs
 from qcompiler.ir.model import Array, Model
-from qcompiler.job.states import check_names
+from qcompiler.job.states import check_fit, check_names
 from qcompiler.runtime.session import Session
 from qcompiler.targets.schema import Target
 
@@ -113,12 +113,7 @@ def _vocabulary(session: Session, decoder: Decoder) -> int:
     if np.abs(logits - other)[0, :2].max() > 0.01 * np.abs(logits - other)[0, 2].max():
         raise ModelError("text is data for a decoder, and this model looks ahead. Give arrays of tokens and masks.")
     for (output, name), values in zip(decoder.states.items(), made, strict=True):
-        spec = decoder.inputs[name]
-        if values.dtype != spec.dtype or not fits(values.shape, spec.shape or ()):
-            raise ConfigError(
-                f"the output '{output}' is {values.dtype} {shape_text(values.shape)}, and cannot be fed into "
-                f"'{name}', which takes {spec.dtype} {shape_text(spec.shape)}. Check the pairs of --state."
-            )
+        check_fit(output, values, decoder.inputs[name])
     return int(logits.shape[-1])
 
 

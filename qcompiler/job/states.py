@@ -62,6 +62,14 @@ def check_names(states: Mapping[str, str], inputs: Sequence[str], outputs: Seque
         raise ConfigError("--state feeds two outputs into one input. Give each its own.")
 
 
+def check_fit(output: str, values: Array, spec: InputSpec) -> None:
+    if values.dtype != spec.dtype or not fits(values.shape, spec.shape or ()):
+        raise ConfigError(
+            f"the output '{output}' is {values.dtype} {shape_text(values.shape)}, and cannot be fed into "
+            f"'{spec.name}', which takes {spec.dtype} {shape_text(spec.shape)}. Check the pairs of --state."
+        )
+
+
 def _with_steps(spec: InputSpec) -> InputSpec:
     first, *rest = spec.shape or ()
     return replace(spec, shape=(first, "steps", *rest))
@@ -75,12 +83,7 @@ def _with_states(
         yield feeds | now
         made = session.run(feeds | now, list(states))
         for (output, name), values in zip(states.items(), made, strict=True):
-            spec = specs[name]
-            if values.dtype != spec.dtype or not fits(values.shape, spec.shape or ()):
-                raise ConfigError(
-                    f"the output '{output}' is {values.dtype} {shape_text(values.shape)}, and cannot be fed into "
-                    f"'{name}', which takes {spec.dtype} {shape_text(spec.shape)}. Check the pairs of --state."
-                )
+            check_fit(output, values, specs[name])
             if values.shape != now[name].shape:
                 raise ConfigError(
                     f"the state '{name}' grows from {shape_text(now[name].shape)} to {shape_text(values.shape)}, and "
