@@ -1,18 +1,23 @@
-"""The Hessian along given changes of the weights. It sees what a diagonal cannot: errors that add up over positions."""
+"""What given changes of the weights cost in the outputs, to first order."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from qcompiler.interpreter.hessian import Hessians
+from qcompiler.data import Dataset
+from qcompiler.data.spec import Batch
+from qcompiler.interpreter.ends import End
+from qcompiler.interpreter.slopes import Slopes
 from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
+from qcompiler.ir.program import Program
+from qcompiler.job.job import Job
+
+_WARMTH = 1.3  # in deviations of the logits. Colder, a few doubtful samples would decide alone
 
 
 @dataclass(frozen=True)
@@ -25,34 +30,38 @@ class Changes:
     offsets: Array  # (trials, output channels)
 
 
-class Curvature(Hessians):
-    def along(self, changes: Sequence[Changes], trials: int, projections: int, advance: Callable[[], None]) -> Array:
-        """For each trial, the mean squared change of the outputs over their signal, to first order."""
-        ends, layers = self._tail.ends, {each.layer.name: each.layer for each in changes}
-        gains, totals = self._gains(ends), np.zeros(trials)
-        with torch.inference_mode(False), torch.enable_grad():
-            weights = [self._module.constant(layer.weight.name).requires_grad_() for layer in layers.values()]
-            offsets = [torch.zeros(layer.channels, requires_grad=True) for layer in layers.values()]
-            for layer, offset in zip(layers.values(), offsets, strict=True):
-                self._module.attach(layer.node.outputs[0].name, partial(_shifted, offset=offset, axis=layer.axis))
-            for index, batch in enumerate(self.data.batches(1)):
-                signals = [y.flatten() * gain for y, gain in zip(self._signals(batch, ends), gains, strict=True)]
-                signal, random = torch.cat([torch.zeros(0), *signals]), np.random.default_rng([self.seed, index])
-                for _ in range(projections if signal.requires_grad and changes else 0):
-                    direction = torch.from_numpy(random.standard_normal(len(signal), np.float32))
-                    found = torch.autograd.grad(
-                        signal, [*weights, *offsets], direction, retain_graph=True, materialize_grads=True
-                    )
-                    flat = [gradient.reshape(-1).numpy() for gradient in found]
-                    by_layer = dict(zip(layers, zip(flat, flat[len(layers) :], strict=False), strict=True))
-                    slopes = np.zeros(trials)
-                    for each in changes:
-                        of_weights, of_offsets = by_layer[each.layer.name]
-                        slopes[each.trials] += each.weights @ of_weights + each.offsets @ of_offsets
-                    totals += np.square(np.nan_to_num(slopes, posinf=0, neginf=0))
-                advance()
-        return totals / (projections * len(self.data))
+class Curvature(Slopes):
+    """A classifier's logits count by their chance of being chosen: this is the Fisher matrix of a warm Softmax."""
+
+    def __init__(self, program: Program, data: Dataset, job: Job, batch_size: int) -> None:
+        super().__init__(program, data, job.config.seed, "cpu", batch_size, 0, 2)
+        self._class_axes = {each.name: each.axis for each in job.reference.readings if each.kind == "classes"}
+
+    def _signals(self, batch: Batch, ends: Sequence[End]) -> list[Tensor]:
+        axes = (self._class_axes.get(end.tensor, end.softmax_axis) for end in ends)
+        pairs = zip(super()._signals(batch, ends), axes, strict=True)
+        return [y if axis is None or not y.numel() else _contested(y, axis) for y, axis in pairs]
+
+    def along(self, changes: Sequence[Changes], trials: int, projections: int, advance: Callable[[int], None]) -> Array:
+        """For each trial, the outputs' noise over their signal, plus the standard error of that.
+
+        A channel that few inputs need does its harm in rare samples. The mean alone is then too low more often than
+        not, and a search would pick the very trials where it is.
+        """
+        totals = np.zeros((len(self.data.chunks(1)), trials))
+        for projection in self.projections(
+            list({each.layer.name: each.layer for each in changes}.values()), projections
+        ):
+            slopes = np.zeros(trials)
+            for each in changes:
+                slopes[each.trials] += each.weights @ projection.weights[each.layer.weight.name].reshape(-1)
+                slopes[each.trials] += each.offsets @ projection.offsets[each.layer.name]
+            totals[projection.batch] += np.square(np.nan_to_num(slopes, posinf=0, neginf=0))
+            advance(projection.batch + 1)
+        return np.asarray(totals.sum(0) + totals.std(0) * np.sqrt(len(totals)))
 
 
-def _shifted(y: Tensor, offset: Tensor, axis: int) -> Tensor:
-    return y + offset.view(-1, *[1] * (-axis - 1))
+def _contested(logits: Tensor, axis: int) -> Tensor:
+    fixed = logits.detach()
+    chances = (fixed / (_WARMTH * fixed.std(axis, keepdim=True, correction=0)).clamp(min=1e-30)).softmax(axis)
+    return chances.sqrt() * (logits - (chances * logits).sum(axis, keepdim=True))
