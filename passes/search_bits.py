@@ -85,11 +85,16 @@ class SearchBits(Pass):
             raise RequirementError(f"the budgets cannot be met together. {_reach(choices, budgets)}")
         small = ledger.count().macs < _SMALL_MACS and len(ledger.flow.steps) < _SMALL_STEPS
         count = 0 if config.effort == "fast" else self.trials * (3 if small else 1)
-        best = refiner.best_within(budgets, first, count, _CLOSED_BY_REFIT if trials.refits else 0.0)
-        if trials.refits and best != choices.widest and not context.is_out_of_time():
-            finalists = [best, *sorted(choices.uniforms(budgets), key=refiner.error)[:1]]
-            best = min(finalists, key=judge.final_error) if finalists[-1] != best else best
-        return choices.widths(best)
+        if not trials.refits:
+            return choices.widths(refiner.best_within(budgets, first, count))
+        if small or not choices.is_weight.all():
+            best = refiner.best_within(budgets, first, count, _CLOSED_BY_REFIT)
+            finalists = [best, *sorted(choices.uniforms(budgets), key=refiner.error)[:1], *[first] * small]
+        else:  # the costs of weights foresee the refit, and a quick trial does not
+            finalists = [first, *sorted(choices.uniforms(budgets), key=lambda pick: costs[list(pick)].sum())[:1]]
+        if len(set(finalists)) == 1 or finalists[0] == choices.widest or context.is_out_of_time():
+            return choices.widths(finalists[0])
+        return choices.widths(min(dict.fromkeys(finalists), key=judge.final_error))
 
 
 def _refuse_impossible(choices: Choices, budgets: list[Limit], context: Context) -> None:

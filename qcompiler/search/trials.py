@@ -121,14 +121,16 @@ class TrialQuality:
         context.progress(f"{context.log.stage}: measuring", len(self.quick), 0)
         got = self._outputs(pick, finished=False)
         self.quick[pick] = reference.judge(got)
-        error = self._error(_aligned(reference.wanted, got) if self.trials.refits else got)
-        mean = self.choices.ledger.count(self.choices.chosen(pick)).mean_weight_bits
-        context.log.changed("trial", f"weights of {mean:.2f} bits on average gave {decibels(error):.2f} dB")
-        return error
+        return self._logged("trial", pick, self._error(_aligned(reference.wanted, got) if self.trials.refits else got))
 
     def final_error(self, pick: Pick) -> float:
         """Of the model as it would be handed over."""
-        return self._error(self._outputs(pick, finished=True))
+        return self._logged("finalist", pick, self._error(self._outputs(pick, finished=True)))
+
+    def _logged(self, kind: str, pick: Pick, error: float) -> float:
+        mean = self.choices.ledger.count(self.choices.chosen(pick)).mean_weight_bits
+        self.context.log.changed(kind, f"weights of {mean:.2f} bits on average gave {decibels(error):.2f} dB")
+        return error
 
     def holds(self, pick: Pick) -> bool:
         """Whether it meets the floor, finished or not: the better is handed over. Its `error` must be known."""
