@@ -25,7 +25,7 @@ class Augmentation:
         if not self.kinds:
             return dict(feeds)
         ((name, images),) = feeds.items()
-        first = _channels_first(images.shape)
+        first = channels_first(images.shape)
         pixels = images.permute(0, 2, 3, 1) if first else images
         count, height, width, channels = pixels.shape
         rows, columns = (self._places(size, draws[:, axis]) for axis, size in enumerate((height, width)))
@@ -46,9 +46,9 @@ def are_images(feeds: Mapping[str, Array]) -> bool:
     shapes = [array.shape for array in feeds.values()]
     if len(shapes) != 1 or len(shape := shapes[0]) != 4:
         return False
-    channels, *sides = shape[1:] if _channels_first(shape) else shape[:0:-1]
+    channels, *sides = shape[1:] if channels_first(shape) else shape[:0:-1]
     return bool(channels <= 4 and min(sides) >= _LEAST_SIDE)
 
 
-def _channels_first(shape: tuple[int, ...]) -> bool:
+def channels_first(shape: tuple[int, ...]) -> bool:
     return shape[1] <= shape[3]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from qcompiler.training.schedule import Schedule
 
 _FIRST, _LAST = 0.25, 0.25  # the shares of the time in which scales and biases learn alone
+_SETTLING = 0.1  # the same, where integers only move if it pays
 _RISE = 0.03  # of a stage
 _SHORT = 64  # steps; a stage of more has a lower rate, or noise alone would carry weights over to other integers
 
@@ -22,8 +23,10 @@ class Stage:
     block: int | None = None  # None is the whole network
 
 
-def stages_for(integers: bool, blocks: int) -> list[Stage]:
-    """Scales and biases gain the most in a second, so they come first; and again last, to suit the new integers."""
+def stages_for(integers: bool, blocks: int, drifting: bool = True) -> list[Stage]:
+    """Scales and biases come last, to suit the new integers; and first too, where those would drift from the start."""
+    if integers and not drifting:
+        return [Stage(1 - _SETTLING, integers), Stage(_SETTLING)]
     if not integers and not blocks:
         return [Stage(1.0)]
     main = 1 - _FIRST - _LAST

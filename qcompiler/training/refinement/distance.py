@@ -53,6 +53,21 @@ class Distance:
         terms += [term for term in outer if term is not None]
         return torch.stack(terms).sum() if terms else torch.zeros((), device=self._device)
 
+    def probe(self, got: Mapping[str, Any], numbers: Array, seed: Sequence[int]) -> Tensor:
+        """A random projection. The mean square of its gradient is the loss's curvature, as Gauss-Newton has it."""
+        random, total = np.random.default_rng(seed), torch.zeros((), device=self._device)
+        inner = sum(name not in self._ends for name in got)
+        for name, y in got.items():
+            if (end := self._ends.get(name)) is not None:
+                y, weights = end.signal(y), total.new_tensor(1 / self._powers[name])
+            elif _are_alike(y, y):
+                weights = self._weights_for(name, y, numbers) * _INNER / inner
+            else:
+                continue
+            direction = torch.from_numpy(random.standard_normal(y.shape, np.float32)).to(y)
+            total = total + (y * direction.mul_((2 * weights / max(y.numel(), 1)).sqrt())).sum()
+        return total
+
     def _outer(self, name: str, got: Any, wanted: Any) -> Tensor | None:
         if isinstance(got, Tensor) and (
             got.shape != wanted.shape or not got.numel()
@@ -62,8 +77,13 @@ class Distance:
         return torch.nn.functional.mse_loss(end.signal(got, wanted), end.signal(wanted)) / self._powers[name]
 
     def _inner(self, name: str, got: Any, wanted: Any, numbers: Array) -> Tensor | None:
-        if not isinstance(got, Tensor) or got.shape != wanted.shape or not got.numel():
+        if not _are_alike(got, wanted):
             return None
+        weights = self._weights_for(name, got, numbers) / got.numel()
+        loss: Tensor = _WeightedError.apply(got, wanted, weights)  # type: ignore[no-untyped-call]
+        return loss
+
+    def _weights_for(self, name: str, got: Tensor, numbers: Array) -> Tensor:
         request, weights = self._weights[name]
         if request.per == "channel":
             weights = weights.view(-1, *[1] * (-request.axis - 1)) * len(weights)
@@ -71,8 +91,11 @@ class Distance:
             weights = weights[[self._rows.get(int(number), -1) for number in numbers]]
             is_first = got.ndim > 1 and len(got) == len(weights)
             weights = weights.view(-1, *[1] * (got.ndim - 1)) if is_first else weights.mean()
-        loss: Tensor = _WeightedError.apply(got, wanted, weights / got.numel())  # type: ignore[no-untyped-call]
-        return loss
+        return weights
+
+
+def _are_alike(got: Any, wanted: Any) -> bool:
+    return isinstance(got, Tensor) and got.shape == wanted.shape and bool(got.numel())
 
 
 class _WeightedError(torch.autograd.Function):

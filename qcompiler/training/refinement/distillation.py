@@ -13,31 +13,33 @@ from torch import Tensor
 from qcompiler.data import Dataset
 from qcompiler.distributed.devices import World
 from qcompiler.errors import ConfigError
-from qcompiler.interpreter.batches import Batches, on_device
+from qcompiler.interpreter.batches import on_device
 from qcompiler.interpreter.ends import tail_of
 from qcompiler.interpreter.hessian import Hessians
 from qcompiler.interpreter.interpreter import Interpreter
 from qcompiler.ir import serialize
 from qcompiler.ir.layers import layers
 from qcompiler.ir.program import Program
-from qcompiler.training.augmentation import KINDS, Augmentation, are_images
 from qcompiler.training.checkpoint import job_of
 from qcompiler.training.optimizer import ScaledAdam
 from qcompiler.training.refinement.blocks import Cache, Run, cut, reached_by_weights
+from qcompiler.training.refinement.centring import Centring
 from qcompiler.training.refinement.course import Course, stages_for
+from qcompiler.training.refinement.descent import Descent, curvatures
 from qcompiler.training.refinement.distance import Distance
 from qcompiler.training.refinement.easing import Easing
 from qcompiler.training.refinement.integers import Regularizer
+from qcompiler.training.refinement.lessons import Lessons
 from qcompiler.training.refinement.student import Student
 from qcompiler.training_options import Refinement
 
 # At the peak: in steps of the grid, in units of the layer's error (twice), and in octaves.
 _RATES = {"integers": 0.045, "weight_scales": 0.04, "biases": 0.04, "activation_scales": 0.02}
 _FEW_CHANNELS, _LEAST_RATE = 400, 1 / 16  # the most that learn at those rates; and the least share of them
-_BATCH = 4  # of each process
 _CACHE_BYTES = 800 << 20
 _CACHE_SHARE = 0.2  # of the time, for bringing the cache from block to block
 _CACHED_EPOCHS = 8  # each with other flips and shifts
+_PROBES, _PROBE_SHARE = 24, 0.1  # steps for the curvature, at most; and of the time
 _HESSIAN_SAMPLES = (16, 1024)  # at most: for their mean, and for a weight each
 _HESSIAN_SHARE, _HESSIAN_COST = 0.15, 6.0  # of the time; and of one sample, in forward runs
 
@@ -46,14 +48,15 @@ class Distillation:
     def __init__(
         self, program: Program, data: Dataset, settings: Refinement, seed: int, world: World, most_at_once: int
     ) -> None:
+        if settings.rounding == "auto":
+            settings = settings.model_copy(update={"rounding": "descent" if settings.can_descend else "straight"})
         self.settings, self.world = settings, world
         self._data, self._seed, self._most_at_once = data, seed, most_at_once
         max_steps = 0 if settings.rounding == "fixed" else settings.max_steps
         self.student = Student(program, settings.scales, max_steps, world.device)
         self.teacher = Interpreter(serialize.write(program).to_proto()).requires_grad_(False).to(world.device)
-        self.batches = Batches(data, settings.batch_size or _BATCH * world.size, seed, world, most_at_once)
         self._example = next(data.sample(8).batches(min(8, most_at_once)))
-        self.augmentation = _augmentation(settings.augment, self._example.feeds)
+        self.lessons = Lessons(data, settings, seed, world, most_at_once)
         self._easing = Easing(self.student.module, settings.activations, seed)
         self._ends = tail_of(program).ends
         names, self._reached = [end.tensor for end in self._ends], reached_by_weights(program)
@@ -77,6 +80,8 @@ class Distillation:
             wanted = self.teacher.run(feeds, [end.tensor for end in self._ends])
         self._distance = Distance(self._ends, wanted, self.world.device)
         each = _HESSIAN_COST * (time.monotonic() - began) / self._example.size
+        affordable = math.inf if seconds is None else _PROBE_SHARE * seconds / max(each * self.lessons.size, 1e-6)
+        self._probe_count = self.world.ask_leader(lambda: int(max(2, min(_PROBES, affordable))))
         if self.settings.loss is None and self.settings.weighting != "outputs":
             most = _HESSIAN_SAMPLES[self.settings.weighting == "sample"]
             count = most if seconds is None else min(most, max(4, int(_HESSIAN_SHARE * seconds / max(each, 1e-6))))
@@ -95,24 +100,45 @@ class Distillation:
         return job_of(settings, [serialize.write(program)], self._data)
 
     def schedule(self, epochs: float, seconds: float | None) -> Course:
-        stages = stages_for(bool(self.student.learned.integers), len(self._blocks))
-        self.course = Course(stages, math.ceil(epochs * self.batches.per_epoch), seconds)
+        stages = stages_for(bool(self.student.learned.integers), len(self._blocks), self.settings.rounding != "descent")
+        self.course = Course(stages, math.ceil(epochs * self.lessons.per_epoch), seconds)
         return self.course
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         groups, rates = self.student.learned.groups(), self._rates()
+        weights = [self.student.weights[name] for name in self.student.learned.integers]
+        last = [Regularizer(weights, rates["integers"], lambda: self.course.progress)] if weights else []
         if self.settings.optimizers is not None:
-            made = _checked(self.settings.optimizers(groups))
-        else:
-            units = self.student.units(self.teacher, on_device(self._example.feeds, self.world.device))
-            made = [
-                ScaledAdam({each: units.get(each, each.new_ones(())) for each in own}, rates[kind])
-                for kind, own in groups.items()
-                if own
-            ]
-        if weights := [self.student.weights[name] for name in self.student.learned.integers]:
-            made.append(Regularizer(weights, rates["integers"], lambda: self.course.progress))
+            return [*_checked(self.settings.optimizers(groups)), *last]
+        feeds = on_device(self._example.feeds, self.world.device)
+        units, centring = self.student.units(self.teacher, feeds), Centring(self.student, self.teacher, feeds)
+        descends = bool(weights) and self.settings.rounding == "descent"
+        made: list[torch.optim.Optimizer] = [
+            ScaledAdam({each: units.get(each, each.new_ones(())) for each in own}, rates[kind])
+            for kind, own in groups.items()
+            if own and not (descends and kind == "integers")
+        ]
+        made += (
+            [Descent(curvatures(weights, self._probes(centring)), lambda: self.course.progress)] if descends else last
+        )
+        centring.attach(made)
         return made
+
+    def _probes(self, centring: Centring) -> Iterator[None]:
+        """Each leaves the gradients of a random projection of one step's samples, the same in all processes."""
+        learned = self.student.learned
+        parameters = [*learned.integers.values(), *learned.biases.values()]
+        for step in range(self._probe_count):
+            for parameter in parameters:
+                parameter.requires_grad_().grad = torch.zeros_like(parameter)
+            for index, run in enumerate(self.lessons.at(step)):
+                got = self.student.module.run(run.feeds, self._compared)
+                probe = self._distance.probe(got, run.numbers, [self._seed, step, self.world.rank, index])
+                if probe.requires_grad:
+                    (probe * math.sqrt(run.weight)).backward()  # type: ignore[no-untyped-call]
+            self.world.add_up([each.grad for each in parameters if each.grad is not None])
+            centring.centre_gradients()
+            yield
 
     def _rates(self) -> dict[str, float]:
         """Adam shakes every parameter, and the shakes of all channels add up in the outputs: so more learn more slowly.
@@ -131,7 +157,7 @@ class Distillation:
         is_main = stage.integers or stage.block is not None or len(self.course.stages) == 1
         self._easing.start_step(step, self.course.progress if is_main else 1.0)
         names = self._compared if stage.block is None else self._blocks[stage.block].compared
-        for run in self._runs(step) if self._cache is None else self._cache.at(step):
+        for run in self.lessons.at(step) if self._cache is None else self._cache.at(step):
             with torch.no_grad():
                 wanted = self.teacher.run(run.teacher_feeds, names) if run.wanted is None else run.wanted
             loss = self._loss(self.student.module.run(run.feeds, names), wanted, run)
@@ -147,11 +173,6 @@ class Distillation:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ConfigError("the refinement's loss must return a torch tensor that holds one number.")
         return loss.reshape(())
-
-    def _runs(self, step: int) -> Iterator[Run]:
-        for share in self.batches.at(step):
-            feeds = self.augmentation(share.feeds, share.draws)
-            yield Run(feeds, feeds, share.weight, share.numbers)
 
     def _begin_stage(self) -> None:
         stage, student = self.course.stage, self.student
@@ -171,7 +192,7 @@ class Distillation:
             weight.soft = self.settings.rounding == "soft" and weight.levels.requires_grad
 
     def _new_cache(self, steps: int) -> Cache:
-        return Cache(self._blocks, self.student.module, self.teacher, self._runs, steps)
+        return Cache(self._blocks, self.student.module, self.teacher, self.lessons.at, steps)
 
     def _cached_steps(self) -> int:
         """As many as the memory and the time allow, going by one."""
@@ -179,18 +200,10 @@ class Distillation:
         for block in range(-1, len(self._blocks)):
             trial.advance(block)
             largest = max(largest, trial.nbytes)
-        steps = min(
-            _CACHE_BYTES // largest, self.batches.per_epoch * (_CACHED_EPOCHS if self.augmentation.kinds else 1)
-        )
+        steps = min(_CACHE_BYTES // largest, self.lessons.per_epoch * (_CACHED_EPOCHS if self.lessons.vary else 1))
         if self.course.seconds is not None:
             steps = min(steps, int(_CACHE_SHARE * self.course.seconds / max(time.monotonic() - began, 1e-6)))
         return max(steps, 1)
-
-
-def _augmentation(kinds: tuple[str, ...] | None, feeds: Mapping[str, Any]) -> Augmentation:
-    if kinds and not are_images(feeds):
-        raise ConfigError('augment needs a model whose one input is images. Use augment = "none".')
-    return Augmentation((KINDS if are_images(feeds) else ()) if kinds is None else kinds)
 
 
 def _checked(made: object) -> list[torch.optim.Optimizer]:

@@ -25,9 +25,10 @@ class LearnedIntegers(LearnedStep):
 
     origin: Tensor
 
-    def __init__(self, start: Start, integers: Array, max_steps: int) -> None:
+    def __init__(self, start: Start, integers: Array, max_steps: int, axis: int = 0) -> None:
+        """`axis` counts the output channels."""
         super().__init__(start)
-        self.shift, self.max_steps = None, max_steps
+        self.shift, self.max_steps, self._axis = None, max_steps, axis
         self.soft = False  # in training, the levels are used as they are, between integers
         offset = start.quantizer.spread(start.quantizer.zero_point, integers.shape)
         self.levels = nn.Parameter(torch.from_numpy(integers.astype(np.float32) - offset.astype(np.float32)))
@@ -43,15 +44,31 @@ class LearnedIntegers(LearnedStep):
         integers = self.levels.detach().round() + self.spread(self.zero_point(), self.levels)
         return integers.cpu().numpy().astype(self.start.quantizer.dtype)
 
+    def by_row(self, values: Tensor) -> Tensor:
+        """What has the weight's shape, with a row for each output channel."""
+        return values.movedim(self._axis, 0).reshape(values.shape[self._axis], -1)
+
+    @torch.no_grad()
+    def move(self, rows: Tensor, columns: Tensor, steps: Tensor) -> Tensor:
+        """Returns which of those levels were free to take their steps."""
+        levels, lowest, highest = (each.movedim(self._axis, 0) for each in (self.levels, *self._ends()))
+        at = rows, *(torch.unravel_index(columns, levels.shape[1:]) if levels.ndim > 1 else ())
+        before = levels[at]
+        levels[at] = (before + steps).clamp(lowest[at], highest[at])
+        return levels[at] != before
+
     @torch.no_grad()
     def confine(self) -> None:
-        """Keep the levels on the grid's range, and within `max_steps` of where they started."""
+        self.levels.clamp_(*self._ends())
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        """The levels stay on the grid's range, and within `max_steps` of where they started."""
         if self._limits is None:
             grid, offset = self.start.quantizer, self.spread(self.zero_point(), self.levels)
             ends = (self.origin.float() + steps for steps in (-self.max_steps, self.max_steps))
             lowest, highest = (end.clamp_(grid.low, grid.high).sub_(offset) for end in ends)
             self._limits = lowest, highest
-        self.levels.clamp_(*self._limits)
+        return self._limits
 
 
 class Regularizer(torch.optim.Optimizer):

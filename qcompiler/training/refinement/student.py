@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompiler.interpreter.interpreter import Interpreter
-from qcompiler.ir.layers import Layer, layers
+from qcompiler.ir.layers import Layer, layers, weight_axes
 from qcompiler.ir.plan import SQUARED, Plan, Slot
 from qcompiler.ir.program import Program
 from qcompiler.training.module import QuantizedModule
@@ -45,9 +45,10 @@ class Student:
         """With `max_steps` of 0, the integers stay."""
         self.program, self.module, self.learned = program, QuantizedModule(program), Learned()
         own = [slot for slot in program.plan.of("weight") if self._is_ours(slot)]
+        self._row_axes = {each.weight.name: weight_axes(each.node, each.weight.values)[0] for each in layers(program)}
         self.weights = {slot.tensor: self._with_integers(slot, max_steps) for slot in own}
         self.module.requires_grad_(False).to(device)
-        self._layers = [layer for layer in layers(program) if layer.weight.name in self.weights]
+        self.layers = [layer for layer in layers(program) if layer.weight.name in self.weights]
         for slot in own:
             if max_steps and not slot.format.table_bits:
                 self.learned.integers[slot.tensor] = self.weights[slot.tensor].levels
@@ -58,7 +59,7 @@ class Student:
             is_free = all(slot.role == "activation" and _has_free_scale(slot) for slot in tied)
             if scales and is_free and isinstance(quantizer, LearnedStep) and tied[0].format.bits < _FINE_BITS:
                 self.learned.activation_scales |= {slot.tensor: quantizer.log2_gain for slot in tied}
-        self._causes = {bias: layer.weight.name for layer in self._layers if (bias := _free_bias(layer))}
+        self._causes = {bias: layer.weight.name for layer in self.layers if (bias := _free_bias(layer))}
         for name in self._causes:
             if isinstance(held := self.module.constant(name), nn.Parameter):
                 self.learned.biases[name] = held
@@ -71,7 +72,7 @@ class Student:
         assert isinstance(old, LearnedStep)
         values = as_array(self.module.constant(slot.tensor))
         integers = old.start.quantizer.quantize(values) if slot.integers is None else slot.integers
-        new = LearnedIntegers(old.start, integers, max_steps)
+        new = LearnedIntegers(old.start, integers, max_steps, self._row_axes.get(slot.tensor) or 0)
         quantizers[next(key for key, each in quantizers.items() if each is old)] = new
         return new
 
@@ -79,7 +80,7 @@ class Student:
     def units(self, teacher: Interpreter, feeds: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
         """For scales and biases, a change about as large as the error of their layer's output on `feeds`."""
         found: dict[Tensor, Tensor] = {}
-        seen = [layer for layer in self._layers if layer.node.owner is self.program.graph]
+        seen = [layer for layer in self.layers if layer.node.owner is self.program.graph]
         got, wanted = (each.run(feeds, [layer.output.name for layer in seen]) for each in (self.module, teacher))
         for layer in seen:
             pair = (

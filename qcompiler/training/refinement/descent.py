@@ -1,0 +1,71 @@
+"""Moving integers one at a time, and only where the gradients of many steps prove that the move pays.
+
+The closed form leaves rounding errors that cancel one another. A straight-through run lets every weight drift by itself
+and undoes that faster than it learns. A whole step changes the loss by its slope plus half its curvature, so here a
+weight moves only if its mean slope beats that half by some standard errors. Like Bop (Helwegen et al., 2019), it needs
+no float weight.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcompiler.training.refinement.integers import LearnedIntegers
+
+_FORGETTING = 0.02  # of the mean slope, in a step
+_PROOF = (1.5, 3.0)  # standard errors, at the start and at the end
+_WIDE = 600  # weights in a row. Among more, chance alone would bring some over the bar
+_WIDE_PROOF = 1.0
+_STILL_TRUE = 0.3  # of the other slopes in a row, once a weight in it has moved
+
+
+class Descent(torch.optim.Optimizer):
+    """`curvatures` are the second derivatives of the loss by the levels. `progress` runs from 0 to 1."""
+
+    def __init__(self, curvatures: Mapping[LearnedIntegers, Tensor], progress: Callable[[], float]) -> None:
+        super().__init__([weight.levels for weight in curvatures], {"lr": 0.0})
+        self._curvatures, self._progress = curvatures, progress
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        proof = _PROOF[0] + (_PROOF[1] - _PROOF[0]) * self._progress()
+        for weight, curvature in self._curvatures.items():
+            if weight.levels.requires_grad and weight.levels.grad is not None:
+                self._move(weight, weight.by_row(weight.levels.grad), curvature, proof)
+
+    def _move(self, weight: LearnedIntegers, slope: Tensor, curvature: Tensor, proof: float) -> None:
+        """At most one weight of each row, since those that read like inputs would all mend the same error."""
+        if not (state := self.state[weight.levels]):
+            state.update(count=0, mean=torch.zeros_like(slope), power=torch.zeros_like(slope))
+        count = state["count"] = state["count"] + 1
+        mean, power, kept = state["mean"], state["power"], (1 - _FORGETTING) ** count
+        mean.lerp_(slope, _FORGETTING)
+        power.mul_(1 - _FORGETTING).addcmul_(slope, slope, value=_FORGETTING)
+        spread = math.sqrt(_FORGETTING / (2 - _FORGETTING) * (1 + kept))  # of the mean, over the root of the power
+        gains = mean.abs().sub_(curvature, alpha=(1 - kept) / 2).div_(power.sqrt().add_(1e-30))
+        best, columns = gains.max(1)
+        proof += _WIDE_PROOF * math.log(max(slope.shape[1] / _WIDE, 1))
+        rows = (best > proof * spread).nonzero()[:, 0]
+        moved = weight.move(rows, columns[rows], -mean[rows, columns[rows]].sign())
+        mean[rows, columns[rows]] = 0
+        mean[rows[moved]] *= _STILL_TRUE
+
+
+def curvatures(weights: Iterable[LearnedIntegers], probes: Iterable[None]) -> dict[LearnedIntegers, Tensor]:
+    """By row and column. Each of the `probes` leaves gradients whose squares estimate it (Hutchinson's method).
+
+    They are too few for each weight by itself, so the estimate is a row's mean times a column's.
+    """
+    squares, count = {weight: torch.zeros_like(weight.by_row(weight.levels)) for weight in weights}, 0
+    for _ in probes:
+        count += 1
+        for weight, total in squares.items():
+            if weight.levels.grad is not None:
+                total += weight.by_row(weight.levels.grad).nan_to_num(0, 0, 0).square()
+    rows = {weight: total.mean(1, keepdim=True).clamp(min=1e-30) for weight, total in squares.items()}
+    return {weight: rows[weight] / count * (total / rows[weight]).mean(0) for weight, total in squares.items()}

@@ -1,0 +1,42 @@
+"""What the student is shown in each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qcompiler.data import Dataset
+from qcompiler.distributed.devices import World
+from qcompiler.errors import ConfigError
+from qcompiler.interpreter.batches import Batches, on_device
+from qcompiler.training.augmentation import KINDS, Augmentation, are_images
+from qcompiler.training.refinement.blocks import Run
+from qcompiler.training.refinement.collage import Collage
+from qcompiler.training_options import Refinement
+
+_BATCH = 4  # of each process
+_EXAMPLES = 32
+
+
+class Lessons:
+    def __init__(self, data: Dataset, settings: Refinement, seed: int, world: World, most_at_once: int) -> None:
+        examples = on_device(next(data.sample(_EXAMPLES).batches(_EXAMPLES)).feeds, world.device)
+        kinds, images = settings.augment, are_images(examples)
+        if kinds and not images:
+            raise ConfigError('augment needs a model whose one input is images. Use augment = "none".')
+        self.size = settings.batch_size or _BATCH * world.size
+        self._batches, self._others = (Batches(data, self.size, own, world, most_at_once) for own in (seed, seed + 1))
+        self._augmentation = Augmentation(KINDS * images if kinds is None else kinds)
+        self._collage = Collage(*examples.values()) if images and kinds is None else None
+        self.per_epoch, self.vary = self._batches.per_epoch, bool(self._augmentation.kinds)
+
+    def at(self, step: int) -> Iterator[Run]:
+        others = self._others.at(step)
+        for share in self._batches.at(step):
+            feeds = self._augmentation(share.feeds, share.draws)
+            if self._collage is not None:
+                ((name, images),) = feeds.items()
+                other = next(others, share).feeds[name]
+                feeds = {
+                    name: self._collage(images, other if other.shape == images.shape else images, share.draws[:, 3])
+                }
+            yield Run(feeds, feeds, share.weight, share.numbers)
