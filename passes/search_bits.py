@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from qcompiler.errors import ConfigError, RequirementError, suggestion
 from qcompiler.fitting.fitter import Fitter
+from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Bits
 from qcompiler.ir.program import Program
 from qcompiler.job.context import Context, Pass
@@ -17,7 +20,7 @@ from qcompiler.passes.round_weights import RoundWeights
 from qcompiler.resources.ledger import Ledger
 from qcompiler.resources.limits import Limit, limits
 from qcompiler.search import search_space
-from qcompiler.search.choices import Choices
+from qcompiler.search.choices import Choices, Pick
 from qcompiler.search.latency_budget import LatencySearch, refuse_other_runtimes
 from qcompiler.search.refinement import Refiner
 from qcompiler.search.solver import solve
@@ -26,6 +29,7 @@ from qcompiler.search.trials import TrialQuality, Trials
 _SMALL_MACS, _SMALL_STEPS = 1e8, 200  # a trial of such a model takes a fraction of a second
 # Trials fall short of their estimates mostly because errors build on one another, and a refit undoes part of that.
 _CLOSED_BY_REFIT = 0.3
+_HOPE = 0.6  # the coarser a grid, the more of its error later layers can foresee and take back
 _QUICK = (FitRanges(), RoundWeights(), CorrectBiases(), QuantizeBiases())
 
 
@@ -92,9 +96,17 @@ class SearchBits(Pass):
             finalists = [best, *sorted(choices.uniforms(budgets), key=refiner.error)[:1], *[first] * small]
         else:  # the costs of weights foresee the refit, and a quick trial does not
             finalists = [first, *sorted(choices.uniforms(budgets), key=lambda pick: costs[list(pick)].sum())[:1]]
+            if finalists[1:] == [first]:
+                finalists[0] = _challenger(choices, costs, budgets, first)
         if len(set(finalists)) == 1 or finalists[0] == choices.widest or context.is_out_of_time():
             return choices.widths(finalists[0])
         return choices.widths(min(dict.fromkeys(finalists), key=judge.final_error))
+
+
+def _challenger(choices: Choices, costs: Array, budgets: list[Limit], uniform: Pick) -> Pick:
+    """The best if all that is narrower than `uniform` costs less than it seems to. It may be `uniform` still."""
+    narrower = choices.bits < choices.bits[list(uniform)][choices.owners]
+    return solve(choices, np.where(narrower, costs * _HOPE, costs), budgets) or uniform
 
 
 def _refuse_impossible(choices: Choices, budgets: list[Limit], context: Context) -> None:

@@ -107,7 +107,8 @@ class Distillation:
     def optimizers(self) -> list[torch.optim.Optimizer]:
         groups, rates = self.student.learned.groups(), self._rates()
         weights = [self.student.weights[name] for name in self.student.learned.integers]
-        last = [Regularizer(weights, rates["integers"], lambda: self.course.progress)] if weights else []
+        last: list[torch.optim.Optimizer] = []
+        last += [Regularizer(weights, rates["integers"], lambda: self.course.progress)] if weights else []
         if self.settings.optimizers is not None:
             return [*_checked(self.settings.optimizers(groups)), *last]
         feeds = on_device(self._example.feeds, self.world.device)
@@ -118,10 +119,9 @@ class Distillation:
             for kind, own in groups.items()
             if own and not (descends and kind == "integers")
         ]
-        made += (
-            [Descent(curvatures(weights, self._probes(centring)), lambda: self.course.progress)] if descends else last
-        )
-        centring.attach(made)
+        if descends:
+            last = [Descent(curvatures(weights, self._probes(centring)), lambda: self.course.progress)]
+        centring.attach(made := [*made, *last])
         return made
 
     def _probes(self, centring: Centring) -> Iterator[None]:
