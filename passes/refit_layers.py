@@ -21,6 +21,7 @@ from qcompiler.measure.floors import shortfall
 from qcompiler.runtime.statistics import column_blocks
 
 _FEWEST_ROWS = 2048
+_THOROUGH = (65536, 4)  # the same with `effort = "max"`, and the float runs that it may take to gather them
 _LAYER_BYTES = 200 << 20
 _MOST_ABSORBED = 0.5  # of a shortcut's error: the grids of a faint branch have no room for a loud one's
 
@@ -55,7 +56,8 @@ class RefitLayers(Pass):
 
     def _refit_all(self, program: Program, context: Context, found: list[tuple[Layer, Slot]]) -> bool:
         """Returns whether none was left out."""
-        sampling = Sampling(self.samples, _FEWEST_ROWS, self.rows_per_column, 2 * self.block, _LAYER_BYTES, 1)
+        fewest, runs = _THOROUGH if context.config.effort == "max" else (_FEWEST_ROWS, 1)
+        sampling = Sampling(self.samples, fewest, self.rows_per_column, 2 * self.block, _LAYER_BYTES, runs)
         sampler = Sampler(program, program, context, context.mode, sampling)
         sampled, is_whole = sampler.rows([layer for layer, _ in found], program.plan.slots), True
         for done, (layer, slot) in enumerate(found):

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from qcompiler.training.schedule import Schedule
 
 _FIRST, _LAST = 0.25, 0.25  # the shares of the time in which scales and biases learn alone
-_SETTLING = 0.1  # the same, where integers only move if it pays
 _RISE = 0.03  # of a stage
 _SHORT = 64  # steps; a stage of more has a lower rate, or noise alone would carry weights over to other integers
 
@@ -24,9 +23,9 @@ class Stage:
 
 
 def stages_for(integers: bool, blocks: int, drifting: bool = True) -> list[Stage]:
-    """Scales and biases come last, to suit the new integers; and first too, where those would drift from the start."""
+    """Where integers drift, scales and biases first learn alone, and again at the end to suit the new integers."""
     if integers and not drifting:
-        return [Stage(1 - _SETTLING, integers), Stage(_SETTLING)]
+        return [Stage(1.0, integers)]
     if not integers and not blocks:
         return [Stage(1.0)]
     main = 1 - _FIRST - _LAST

@@ -13,8 +13,9 @@ from qcompiler.training.refinement.blocks import Run
 from qcompiler.training.refinement.collage import Collage
 from qcompiler.training_options import Refinement
 
-_BATCH = 4  # of each process
+_BATCH, _DESCENT_BATCH = 4, 16  # of each process. Descent must tell a slope from chance
 _EXAMPLES = 32
+_FADE = 0.4  # of a run
 
 
 class Lessons:
@@ -23,20 +24,20 @@ class Lessons:
         kinds, images = settings.augment, are_images(examples)
         if kinds and not images:
             raise ConfigError('augment needs a model whose one input is images. Use augment = "none".')
-        self.size = settings.batch_size or _BATCH * world.size
+        self.size = settings.batch_size or (_DESCENT_BATCH if settings.rounding == "descent" else _BATCH) * world.size
         self._batches, self._others = (Batches(data, self.size, own, world, most_at_once) for own in (seed, seed + 1))
         self._augmentation = Augmentation(KINDS * images if kinds is None else kinds)
         self._collage = Collage(*examples.values()) if images and kinds is None else None
         self.per_epoch, self.vary = self._batches.per_epoch, bool(self._augmentation.kinds)
 
-    def at(self, step: int) -> Iterator[Run]:
-        others = self._others.at(step)
+    def at(self, step: int, fraction: float = 0.0) -> Iterator[Run]:
+        """Towards the end of a run, at `fraction` 1, collages give way to images as they are."""
+        others, boldness = self._others.at(step), min(1.0, (1 - fraction) / _FADE)
         for share in self._batches.at(step):
             feeds = self._augmentation(share.feeds, share.draws)
             if self._collage is not None:
                 ((name, images),) = feeds.items()
                 other = next(others, share).feeds[name]
-                feeds = {
-                    name: self._collage(images, other if other.shape == images.shape else images, share.draws[:, 3])
-                }
+                other = other if other.shape == images.shape else images
+                feeds = {name: self._collage(images, other, share.draws[:, 3], boldness)}
             yield Run(feeds, feeds, share.weight, share.numbers)
