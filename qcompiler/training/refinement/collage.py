@@ -24,13 +24,12 @@ class Collage:
         pixels = torch.stack([each.permute(self._order) for each in examples], 1).flatten(1).float()
         self._low, self._high, self._size = (f(1).view(-1, 1, 1) for f in (pixels.amin, pixels.amax, pixels.std))
 
-    def __call__(self, images: Tensor, others: Tensor, draws: Array, share: float) -> Tensor:
-        """`draws` has one uniform number for each image. That `share` of the images is changed."""
+    def __call__(self, images: Tensor, others: Tensor, draws: Array) -> Tensor:
+        """`draws` has one uniform number for each image."""
         made = images.clone()
         for image, other, draw in zip(made, others, draws, strict=True):
-            if draw < share:
-                random, view = np.random.default_rng(int(draw * 2**53)), image.permute(self._order)
-                view.copy_(self._made(view.float(), other.permute(self._order).float(), random))
+            random, view = np.random.default_rng(int(draw * 2**53)), image.permute(self._order)
+            view.copy_(self._made(view.float(), other.permute(self._order).float(), random))
         return made
 
     def _made(self, image: Tensor, other: Tensor, random: np.random.Generator) -> Tensor:

@@ -157,7 +157,7 @@ class Distillation:
         is_main = stage.integers or stage.block is not None or len(self.course.stages) == 1
         self._easing.start_step(step, self.course.progress if is_main else 1.0)
         names = self._compared if stage.block is None else self._blocks[stage.block].compared
-        for run in self.lessons.at(step, fraction) if self._cache is None else self._cache.at(step):
+        for run in self.lessons.at(step) if self._cache is None else self._cache.at(step):
             with torch.no_grad():
                 wanted = self.teacher.run(run.teacher_feeds, names) if run.wanted is None else run.wanted
             loss = self._loss(self.student.module.run(run.feeds, names), wanted, run)

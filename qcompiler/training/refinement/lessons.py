@@ -15,7 +15,6 @@ from qcompiler.training_options import Refinement
 
 _BATCH, _DESCENT_BATCH = 4, 16  # of each process. Descent must tell a slope from chance
 _EXAMPLES = 32
-_FADE = 0.4  # of a run
 
 
 class Lessons:
@@ -30,14 +29,13 @@ class Lessons:
         self._collage = Collage(*examples.values()) if images and kinds is None else None
         self.per_epoch, self.vary = self._batches.per_epoch, bool(self._augmentation.kinds)
 
-    def at(self, step: int, fraction: float = 0.0) -> Iterator[Run]:
-        """Towards the end of a run, at `fraction` 1, collages give way to images as they are."""
-        others, boldness = self._others.at(step), min(1.0, (1 - fraction) / _FADE)
+    def at(self, step: int) -> Iterator[Run]:
+        others = self._others.at(step)
         for share in self._batches.at(step):
             feeds = self._augmentation(share.feeds, share.draws)
             if self._collage is not None:
                 ((name, images),) = feeds.items()
                 other = next(others, share).feeds[name]
                 other = other if other.shape == images.shape else images
-                feeds = {name: self._collage(images, other, share.draws[:, 3], boldness)}
+                feeds = {name: self._collage(images, other, share.draws[:, 3])}
             yield Run(feeds, feeds, share.weight, share.numbers)
