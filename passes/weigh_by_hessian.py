@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qcompiler import extras
+from qcompiler.errors import ModelError
 from qcompiler.fitting.ranges import HESSIAN_SAMPLES, searches_by_hessian
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program, is_constant
@@ -29,7 +30,7 @@ class WeighByHessian(Pass):
         wanted = [tied for tied in groups if searches_by_hessian(tied[0])]
         if not wanted:
             return
-        service = hessians_of(program, context)
+        extras.require("torch", "estimating Hessians")
         from qcompiler.interpreter.hessian import Request
 
         requests = {
@@ -37,7 +38,12 @@ class WeighByHessian(Pass):
             for tied in wanted
             for slot in tied
         }
-        context.cache["importance"] = service.estimate(requests)
+        try:
+            context.cache["importance"] = hessians_of(program, context).estimate(requests)
+        except ModelError:
+            if context.config.searches_by_hessian:
+                raise
+            context.log.declined(self.name, "there are no gradients, so all errors count alike in the range search")
 
 
 def _is_alone(tied: Sequence[Slot]) -> bool:

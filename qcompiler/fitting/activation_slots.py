@@ -153,7 +153,7 @@ class _Activations:
             format,
             candidates,
             tie=members[0] if len(members) > 1 else None,
-            search=choice.activation_search or Search(),
+            search=self._search(choice, format),
             bounds=choice.activation_range,
             dynamic=dynamic and bool(choice.dynamic),
         )
@@ -177,8 +177,14 @@ class _Activations:
         for name in (joint.name for joint in kernel.joints if joint.name not in plan.adopted):
             choice = asked.then(plan.repairs.get(name, Choice()))
             candidates = self.context.target.offered(self.available(kernel.inside, choice))
-            search = choice.activation_search or Search()
-            plan.slots[name] = Slot(name, "activation", _chosen(candidates, choice), candidates, search=search)
+            format = _chosen(candidates, choice)
+            plan.slots[name] = Slot(name, "activation", format, candidates, search=self._search(choice, format))
+
+    def _search(self, choice: Choice, format: Format) -> Search:
+        """Gradients place a narrow range better, and `effort = "max"` has them. A search of widths has too many."""
+        config = self.context.config
+        thorough = config.effort == "max" and format.bits < 7 and not (config.searches or self.context.streams)
+        return choice.activation_search or (Search("hessian") if thorough else Search())
 
     def available(self, names: tuple[str, ...], choice: Choice) -> tuple[str, ...]:
         """The formats, less those on request that nobody asked for."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from qcompiler.data import Dataset
 from qcompiler.distributed.devices import World
@@ -20,13 +21,10 @@ _EXAMPLES = 32
 class Lessons:
     def __init__(self, data: Dataset, settings: Refinement, seed: int, world: World, most_at_once: int) -> None:
         examples = on_device(next(data.sample(_EXAMPLES).batches(_EXAMPLES)).feeds, world.device)
-        kinds, images = settings.augment, are_images(examples)
-        if kinds and not images:
-            raise ConfigError('augment needs a model whose one input is images. Use augment = "none".')
         self.size = settings.batch_size or (_DESCENT_BATCH if settings.rounding == "descent" else _BATCH) * world.size
         self._batches, self._others = (Batches(data, self.size, own, world, most_at_once) for own in (seed, seed + 1))
-        self._augmentation = Augmentation(KINDS * images if kinds is None else kinds)
-        self._collage = Collage(*examples.values()) if images and kinds is None else None
+        self._augmentation = augmentation_for(settings.augment, examples)
+        self._collage = Collage(*examples.values()) if are_images(examples) and settings.augment is None else None
         self.per_epoch, self.vary = self._batches.per_epoch, bool(self._augmentation.kinds)
 
     def at(self, step: int) -> Iterator[Run]:
@@ -39,3 +37,9 @@ class Lessons:
                 other = other if other.shape == images.shape else images
                 feeds = {name: self._collage(images, other, share.draws[:, 3])}
             yield Run(feeds, feeds, share.weight, share.numbers)
+
+
+def augmentation_for(kinds: tuple[str, ...] | None, feeds: Mapping[str, Any]) -> Augmentation:
+    if kinds and not are_images(feeds):
+        raise ConfigError('augment needs a model whose one input is images. Use augment = "none".')
+    return Augmentation(KINDS * are_images(feeds) if kinds is None else kinds)
