@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 UPGRADE ?= --upgrade
 
+# Packages are installed without bytecode. Unless the first import keeps it, every process of the tests compiles torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo install test lint lock
 
 demo: $(VENV)/.base

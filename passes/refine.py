@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qcompiler import extras
+from qcompiler.data import Dataset
 from qcompiler.distributed.ranks import Ranks
 from qcompiler.errors import ConfigError, ModelError
 from qcompiler.ir.program import Program
@@ -15,6 +16,7 @@ from qcompiler.job.context import Context, Pass
 from qcompiler.job.job import Job
 from qcompiler.job.refining import checkpoint_of
 from qcompiler.measure.errors import decibels
+from qcompiler.training_options import Refinement
 
 if TYPE_CHECKING:
     from qcompiler.distributed.devices import World
@@ -55,6 +57,7 @@ def _take_part(context: Job, ranks: Ranks, program: Program, checkpoint: Path | 
 def _refine(program: Program, context: Job, world: World, checkpoint: Path | None) -> None:
     from qcompiler.training.checkpoint import Checkpoint, data_of
     from qcompiler.training.loop import Loop
+    from qcompiler.training.refinement.distillation import identity
     from qcompiler.training.refinement.judge import Judge
 
     config, samples = context.config, context.reference.samples
@@ -69,8 +72,13 @@ def _refine(program: Program, context: Job, world: World, checkpoint: Path | Non
     if (left := seconds_left()) is not None and left <= 0:
         context.log.warn(f"The time limit left no time to refine, {_KEPT}. Raise --time-limit.", "short_training")
         return
-    if (distillation := _prepared(program, context, world, left)) is None:
+    data = context.samples.training or context.samples.fitting
+    settings = _settled(program, context, world, data, checkpoint)
+    if (distillation := _prepared(program, context, world, data, settings, left)) is None:
         return
+    saved = checkpoint and Checkpoint(
+        checkpoint, identity(program, data, settings, config.seed), data_of(context.samples)
+    )
     student, optimizers, left = distillation.student, distillation.optimizers(), seconds_left()
     course = distillation.schedule(config.refinement.epochs or (_EPOCHS if left is None else _MOST_EPOCHS), left)
 
@@ -86,7 +94,7 @@ def _refine(program: Program, context: Job, world: World, checkpoint: Path | Non
         judge,
         course,
         world,
-        None if checkpoint is None else Checkpoint(checkpoint, distillation.identity(), data_of(context.samples)),
+        saved,
         context.progress,
         rounds=world.ask_leader(lambda: 4 if left is None or left > 8 * ending else 1),
         watch=lambda standing, ended: context.log.trained(standing.curves(ended, before, _FIGURES)),
@@ -99,13 +107,28 @@ def _refine(program: Program, context: Job, world: World, checkpoint: Path | Non
     _record(context, standing, before, kept, samples)
 
 
-def _prepared(program: Program, context: Job, world: World, seconds: float | None) -> Distillation | None:
+def _settled(program: Program, context: Job, world: World, data: Dataset, checkpoint: Path | None) -> Refinement:
+    """With a rounding in place of "auto". A run that was begun where that meant "straight" goes on so."""
+    from qcompiler.training.checkpoint import job_in
+    from qcompiler.training.refinement.distillation import identity
+
+    settings = context.config.refinement
+    if settings.rounding != "auto":
+        return settings
+    straight, descent = (settings.model_copy(update={"rounding": each}) for each in ("straight", "descent"))
+    begun = world.ask_leader(lambda: checkpoint and job_in(checkpoint))
+    goes_on = begun and begun == identity(program, data, straight, context.config.seed)
+    return descent if settings.can_descend and not goes_on else straight
+
+
+def _prepared(
+    program: Program, context: Job, world: World, data: Dataset, settings: Refinement, seconds: float | None
+) -> Distillation | None:
     from qcompiler.training.refinement.distillation import Distillation
 
-    config, data = context.config, context.samples.training or context.samples.fitting
-    most_at_once = 1 if context.batch_size == 1 else config.refinement.batch_size or context.batch_size
+    most_at_once = 1 if context.batch_size == 1 else settings.batch_size or context.batch_size
     try:
-        distillation = Distillation(program, data, config.refinement, config.seed, world, most_at_once)
+        distillation = Distillation(program, data, settings, context.config.seed, world, most_at_once)
         if not distillation.can_learn:
             context.log.warn(f"No integer, scale or bias is free to learn from the outputs, {_KEPT}.")
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ from qcompiler.job.split import Split
 
 FORMAT_VERSION = 1
 _KEY = "qcompiler"
+_BROKEN = (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,15 @@ class Checkpoint:
                 if (table["job"], table.get("data", self.data)) != (self.job, self.data):
                     raise ConfigError(f"the checkpoint '{self.path}' is of another model, data or settings. {advice}")
                 return dict(_unpacked(table["state"], file))
-        except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+        except _BROKEN as error:
             raise ConfigError(f"'{self.path}' is not a whole checkpoint ({brief(error)}). {advice}") from error
+
+
+def job_in(path: Path) -> str | None:
+    """That of the checkpoint at `path`. None if there is no whole one: `Checkpoint.load` says why."""
+    with contextlib.suppress(*_BROKEN), safetensors.safe_open(path, "pt") as file:
+        return str(json.loads(file.metadata()[_KEY])["job"])
+    return None
 
 
 def job_of(settings: Mapping[str, Any], models: Sequence[Model], data: Dataset) -> str:

@@ -1,8 +1,10 @@
 import copy
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -73,6 +75,7 @@ def start(net):
     "options",
     [
         {},
+        {"rounding": "straight"},
         {"rounding": "soft"},
         {"rounding": "fixed"},
         {"rounding": "soft", "scope": "blocks", "epochs": 2},
@@ -88,6 +91,16 @@ def test_every_method_does_better_on_fresh_samples(net, start, options):
     assert result.report.held_out and not result.report.float_layers and not result.report.violations
     assert any("steps of refinement lowered" in note for note in result.report.notes)
     assert np.abs(integers(result) - integers(start)).max() <= (options.get("rounding") != "fixed")
+
+
+@pytest.mark.parametrize(
+    ("widths", "least_gain"), [({"weight_bits": 2}, 0.8), ({"weight_bits": 4, "activation_bits": 4}, 0.2)], ids=str
+)
+def test_does_better_than_the_closed_form_too(net, widths, least_gain):
+    result, start = refined(net, widths, epochs=30, batch_size=None), start_of(net, widths)
+    closed = qc.quantize(net, samples(net, 96), **widths)
+    assert quality(net, result) > max(quality(net, start), quality(net, closed) + least_gain)
+    assert (integers(result) != integers(start)).any()
 
 
 @pytest.mark.parametrize("activations", ["quantized", "gradual", "drop"])
@@ -178,6 +191,22 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(net, tmp_path, monkeypatch, s
     assert list(tmp_path.iterdir()) == [output]
 
 
+def test_a_run_that_an_earlier_release_began_goes_on_by_its_method(net, start, tmp_path):
+    path = shutil.copy(Path(__file__).parents[1] / "fixtures" / "retraining" / "refinement_v1.checkpoint", tmp_path)
+    options = {**NEAREST, "passes": {**NEAREST["passes"], "balance_channels": False}}
+    with pytest.raises(qc.ConfigError, match="another model, data or settings"):
+        refined(net, options, checkpoint=path, rounding="descent")
+    result = refined(net, options, checkpoint=path)
+    assert any("went on from step 19" in note for note in result.report.notes)
+    assert quality(net, result) > quality(net, start_of(net, options)) + 1
+
+
+def test_without_gradients_narrow_activations_keep_the_closed_form_and_it_says_so():
+    net = model("g (float[N,4,4] x) => (float[N] y) { a = MatMul(x, w) y = Det(a) }", w=(4, 4))
+    result = qc.quantize(net, samples(net, 96), effort="max", activation_bits=4)
+    assert "Refinement cannot run" in str(result.report)
+
+
 def test_the_schedule_ends_before_the_time_limit(net, monkeypatch):
     now, steps = [0.0], []
 
@@ -235,6 +264,7 @@ def test_without_torch_it_says_so_before_reading_anything(monkeypatch):
     [
         ({"effort": "standard", "passes": {"refine": True}}, 'effort = "max" only'),
         ({"refinement": {"scope": "blocks", "weighting": "outputs"}}, "does not reach them"),
+        ({"refinement": {"scope": "blocks", "rounding": "descent"}}, 'needs scope = "network"'),
         ({"refinement": {"loss": lambda got, wanted: 1.0}}, "one number"),
         ({"refinement": {"optimizers": lambda groups: None}}, "torch optimizer"),
         ({"device": "cuda:99"}, "GPU"),

@@ -2,14 +2,14 @@
 
 The closed form leaves rounding errors that cancel one another. A straight-through run lets every weight drift by itself
 and undoes that faster than it learns. A whole step changes the loss by its slope plus half its curvature, so here a
-weight moves only if its mean slope beats that half by some standard errors. Like Bop (Helwegen et al., 2019), it needs
-no float weight.
+weight moves only if its mean slope, less what chance explains, beats that half. Like Bop (Helwegen et al., 2019), it
+needs no float weight.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,27 +18,24 @@ from torch import Tensor
 from qcompiler.training.refinement.integers import LearnedIntegers
 
 _FORGETTING = 0.02  # of the mean slope, in a step
-_PROOF = (1.5, 3.0)  # standard errors, at the start and at the end
-_WIDE = 600  # weights in a row. Among more, chance alone would bring some over the bar
-_WIDE_PROOF = 1.0
+_PROOF = 0.3  # standard errors by which a move must seem to pay
 _STILL_TRUE = 0.3  # of the other slopes in a row, once a weight in it has moved
 
 
 class Descent(torch.optim.Optimizer):
-    """`curvatures` are the second derivatives of the loss by the levels. `progress` runs from 0 to 1."""
+    """`curvatures` are the second derivatives of the loss by the levels."""
 
-    def __init__(self, curvatures: Mapping[LearnedIntegers, Tensor], progress: Callable[[], float]) -> None:
+    def __init__(self, curvatures: Mapping[LearnedIntegers, Tensor]) -> None:
         super().__init__([weight.levels for weight in curvatures], {"lr": 0.0})
-        self._curvatures, self._progress = curvatures, progress
+        self._curvatures = curvatures
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        proof = _PROOF[0] + (_PROOF[1] - _PROOF[0]) * self._progress()
         for weight, curvature in self._curvatures.items():
             if weight.levels.requires_grad and weight.levels.grad is not None:
-                self._move(weight, weight.by_row(weight.levels.grad), curvature, proof)
+                self._move(weight, weight.by_row(weight.levels.grad), curvature)
 
-    def _move(self, weight: LearnedIntegers, slope: Tensor, curvature: Tensor, proof: float) -> None:
+    def _move(self, weight: LearnedIntegers, slope: Tensor, curvature: Tensor) -> None:
         """At most one weight of each row, since those that read like inputs would all mend the same error."""
         if not (state := self.state[weight.levels]):
             state.update(count=0, mean=torch.zeros_like(slope), power=torch.zeros_like(slope))
@@ -46,11 +43,12 @@ class Descent(torch.optim.Optimizer):
         mean, power, kept = state["mean"], state["power"], (1 - _FORGETTING) ** count
         mean.lerp_(slope, _FORGETTING)
         power.mul_(1 - _FORGETTING).addcmul_(slope, slope, value=_FORGETTING)
-        spread = math.sqrt(_FORGETTING / (2 - _FORGETTING) * (1 + kept))  # of the mean, over the root of the power
-        gains = mean.abs().sub_(curvature, alpha=(1 - kept) / 2).div_(power.sqrt().add_(1e-30))
-        best, columns = gains.max(1)
-        proof += _WIDE_PROOF * math.log(max(slope.shape[1] / _WIDE, 1))
-        rows = (best > proof * spread).nonzero()[:, 0]
+        errors = power.sqrt().mul_(math.sqrt(_FORGETTING / (2 - _FORGETTING) * (1 + kept))).add_(1e-30)  # of the means
+        scores = mean.abs().div_(errors)
+        # Chance alone gives scores of mean square 1. Only the share above that is believed (James and Stein, 1961).
+        real = 1 - 1 / max(float(scores.square().sum() / (power > 0).sum().clamp(min=1)), 1.0)
+        best, columns = scores.mul_(real).addcdiv_(curvature, errors, value=(kept - 1) / 2).max(1)
+        rows = (best > _PROOF * math.sqrt(real)).nonzero()[:, 0]
         moved = weight.move(rows, columns[rows], -mean[rows, columns[rows]].sign())
         mean[rows, columns[rows]] = 0
         mean[rows[moved]] *= _STILL_TRUE

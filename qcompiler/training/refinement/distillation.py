@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,24 +21,18 @@ from qcompiler.ir import serialize
 from qcompiler.ir.layers import layers
 from qcompiler.ir.program import Program
 from qcompiler.training.checkpoint import job_of
-from qcompiler.training.optimizer import ScaledAdam
 from qcompiler.training.refinement.blocks import Cache, Run, cut, reached_by_weights
-from qcompiler.training.refinement.centring import Centring
 from qcompiler.training.refinement.course import Course, stages_for
-from qcompiler.training.refinement.descent import Descent, curvatures
 from qcompiler.training.refinement.distance import Distance
 from qcompiler.training.refinement.easing import Easing
-from qcompiler.training.refinement.integers import Regularizer
 from qcompiler.training.refinement.lessons import Lessons
+from qcompiler.training.refinement.optimizers import optimizers_for
 from qcompiler.training.refinement.student import Student
 from qcompiler.training_options import Refinement
 
-# At the peak: in steps of the grid, in units of the layer's error (twice), and in octaves.
-_RATES = {"integers": 0.045, "weight_scales": 0.04, "biases": 0.04, "activation_scales": 0.02}
-_FEW_CHANNELS, _LEAST_RATE = 400, 1 / 16  # the most that learn at those rates; and the least share of them
 _CACHE_BYTES = 800 << 20
 _CACHE_SHARE = 0.2  # of the time, for bringing the cache from block to block
-_CACHED_EPOCHS = 8  # each with other flips and shifts
+_CACHED_EPOCHS = 8  # each varied in another way
 _PROBES, _PROBE_SHARE = 24, 0.1  # steps for the curvature, at most; and of the time
 _HESSIAN_SAMPLES = (16, 1024)  # at most: for their mean, and for a weight each
 _HESSIAN_SHARE, _HESSIAN_COST = 0.15, 6.0  # of the time; and of one sample, in forward runs
@@ -48,8 +42,7 @@ class Distillation:
     def __init__(
         self, program: Program, data: Dataset, settings: Refinement, seed: int, world: World, most_at_once: int
     ) -> None:
-        if settings.rounding == "auto":
-            settings = settings.model_copy(update={"rounding": "descent" if settings.can_descend else "straight"})
+        """The rounding of the `settings` is not "auto"."""
         self.settings, self.world = settings, world
         self._data, self._seed, self._most_at_once = data, seed, most_at_once
         max_steps = 0 if settings.rounding == "fixed" else settings.max_steps
@@ -89,42 +82,18 @@ class Distillation:
             hessians = Hessians(self.student.program, data, self._seed, self.world.device, batch_size, max_iterations=2)
             self._distance.weigh(hessians, self.student.program, self._inner, self.settings.weighting)
 
-    def identity(self) -> str:
-        """A run may go on with another length, but with nothing else changed."""
-        program, left_out = self.student.program, ("epochs", "checkpoint", "data", "callback")
-        own = {
-            key: getattr(item, "__qualname__", type(item)) if callable(item) else item for key, item in self.settings
-        }
-        slots = [(s.tensor, s.format, s.bounds, s.fixed, s.tie) for s in program.plan.slots.values()]
-        settings = own | dict.fromkeys(left_out) | {"seed": self._seed, "slots": slots}
-        return job_of(settings, [serialize.write(program)], self._data)
-
     def schedule(self, epochs: float, seconds: float | None) -> Course:
         stages = stages_for(bool(self.student.learned.integers), len(self._blocks), self.settings.rounding != "descent")
         self.course = Course(stages, math.ceil(epochs * self.lessons.per_epoch), seconds)
         return self.course
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        groups, rates = self.student.learned.groups(), self._rates()
-        weights = [self.student.weights[name] for name in self.student.learned.integers]
-        last: list[torch.optim.Optimizer] = []
-        last += [Regularizer(weights, rates["integers"], lambda: self.course.progress)] if weights else []
-        if self.settings.optimizers is not None:
-            return [*_checked(self.settings.optimizers(groups)), *last]
         feeds = on_device(self._example.feeds, self.world.device)
-        units, centring = self.student.units(self.teacher, feeds), Centring(self.student, self.teacher, feeds)
-        descends = bool(weights) and self.settings.rounding == "descent"
-        made: list[torch.optim.Optimizer] = [
-            ScaledAdam({each: units.get(each, each.new_ones(())) for each in own}, rates[kind])
-            for kind, own in groups.items()
-            if own and not (descends and kind == "integers")
-        ]
-        if descends:
-            last = [Descent(curvatures(weights, self._probes(centring)), lambda: self.course.progress)]
-        centring.attach(made := [*made, *last])
-        return made
+        return optimizers_for(
+            self.student, self.teacher, feeds, self.settings, lambda: self.course.progress, self._probes()
+        )
 
-    def _probes(self, centring: Centring) -> Iterator[None]:
+    def _probes(self) -> Iterator[None]:
         """Each leaves the gradients of a random projection of one step's samples, the same in all processes."""
         learned = self.student.learned
         parameters = [*learned.integers.values(), *learned.biases.values()]
@@ -137,18 +106,7 @@ class Distillation:
                 if probe.requires_grad:
                     (probe * math.sqrt(run.weight)).backward()  # type: ignore[no-untyped-call]
             self.world.add_up([each.grad for each in parameters if each.grad is not None])
-            centring.centre_gradients()
             yield
-
-    def _rates(self) -> dict[str, float]:
-        """Adam shakes every parameter, and the shakes of all channels add up in the outputs: so more learn more slowly.
-
-        Integers are slowed less, as they change nothing until they have gone half a step.
-        """
-        channels = sum(layer.channels for layer in layers(self.student.program))
-        share = min(max(_FEW_CHANNELS / max(channels, 1), _LEAST_RATE), 1.0)
-        factor = self.settings.learning_rate
-        return {kind: rate * factor * share ** (0.5 if kind == "integers" else 1) for kind, rate in _RATES.items()}
 
     def losses(self, step: int, fraction: float) -> Iterator[Tensor]:
         if self.course.move_to(fraction):
@@ -206,8 +164,9 @@ class Distillation:
         return max(steps, 1)
 
 
-def _checked(made: object) -> list[torch.optim.Optimizer]:
-    optimizers: list[Any] = list(made) if isinstance(made, Sequence) else [made]
-    if not optimizers or not all(isinstance(each, torch.optim.Optimizer) for each in optimizers):
-        raise ConfigError("the refinement's `optimizers` must return a torch optimizer, or a list of them.")
-    return optimizers
+def identity(program: Program, data: Dataset, settings: Refinement, seed: int) -> str:
+    """Of a checkpoint. A run may go on with another length, but with nothing else changed."""
+    left_out = ("epochs", "checkpoint", "data", "callback")
+    own = {key: getattr(item, "__qualname__", type(item)) if callable(item) else item for key, item in settings}
+    slots = [(s.tensor, s.format, s.bounds, s.fixed, s.tie) for s in program.plan.slots.values()]
+    return job_of(own | dict.fromkeys(left_out) | {"seed": seed, "slots": slots}, [serialize.write(program)], data)
