@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import runpy
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ import qcompiler as qc
 from qcompiler.api.prune import open_pruner
 from qcompiler.ir import serialize
 from qcompiler.pruning.costs import counted
-from qcompiler.pruning.options import Options
+from qcompiler.pruning.options import Keep, Options
+from qcompiler.pruning.pruner import Pruner
 from qcompiler.runtime.sizes import sizes
 
 _REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference.py"
@@ -31,6 +33,7 @@ _CALIBRATION, _TUNING = 256, {"resnet8": 2000}
 
 METHODS: dict[str, dict[str, Any]] = {
     "hessian": {},
+    "uniform": {},
     "hessian-alone": {"repair": False},
     "magnitude": {"score": "magnitude"},
     "magnitude-alone": {"score": "magnitude", "repair": False},
@@ -58,6 +61,23 @@ def speed(original: Any, pruned: Any, feeds: dict[str, np.ndarray]) -> float:
             session.run(None, one)
             row[column] = time.process_time() - began
     return float(np.median(times[:, 0] / times[:, 1]))
+
+
+def uniformly(pruner: Pruner, keep: Keep) -> np.ndarray:
+    """The same share of every group that one layer makes, by the same scores. Residual streams stay whole."""
+    structure, limits = pruner.structure, keep.limits(pruner.whole)
+    makers = Counter(group for units in structure.made.values() for group in structure.groups_in(units))
+    for share in np.linspace(1, 0, 201):
+        wanted = (own[-1] * (share if makers[group] == 1 else 1) for group, own in enumerate(pruner.offered))
+        counts = np.array(
+            [own[np.abs(own - count).argmin()] for own, count in zip(pruner.offered, wanted, strict=True)]
+        )
+        if all(pruner.costs[key].of(counts) <= limit for key, limit in limits.items()):
+            break
+    kept = np.ones(len(structure.group_of), bool)
+    for ranking, count in zip(pruner.rankings, counts, strict=True):
+        kept[ranking.order[:-count]] = False
+    return kept
 
 
 def main() -> None:
@@ -91,7 +111,9 @@ def main() -> None:
         shared = time.process_time() - began
         for keep in arguments.keep:
             began = time.process_time()
-            program = pruner.pruned(pruner.choose(Options(keep=keep).keep))
+            program = pruner.pruned(
+                (uniformly if method == "uniform" else Pruner.choose)(pruner, Options(keep=keep).keep)
+            )
             seconds, used = shared + time.process_time() - began, counted(program, sizes(program, pruner.job.example))
             got = predict(session := session_of(serialize.write(program).to_proto()), feeds)
             shares = " | ".join(f"{used[key] / pruner.whole[key]:.0%}" for key in used)

@@ -19,7 +19,7 @@ from qcompiler.pruning.tracing import PROTECTED
 from qcompiler.runtime.statistics import column_blocks
 
 WIDEST = 4608  # columns that are refitted together
-_FEWEST_ROWS, _ROWS_PER_COLUMN = 8192, 12
+_FEWEST_ROWS, _ROWS_PER_COLUMN = 32768, 12
 _LAYER_BYTES, _FLOAT_RUNS = 300 << 20, 16
 _FEWEST_TO_TUNE = 5
 _RECTIFIED_ROUNDS = 3

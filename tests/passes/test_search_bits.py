@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
+from qcompiler.passes import search_bits
 from qcompiler.passes.search_bits import SearchBits
 from qcompiler.search import search_space
 from tests.graphs import constants, model, samples
@@ -97,6 +98,26 @@ def test_never_worse_than_the_uniform_width_that_fits():
     uniform = compiled(residual(), weight_bits=4)
     assert compiled(residual(), weight_bits=(2, 4, 8), budget="weights=4bits").report.sqnr_db >= uniform.report.sqnr_db
     assert compiled(residual(), budget="weights=5bits").report.sqnr_db > uniform.report.sqnr_db
+
+
+def events(result, subject):
+    return [event.text for event in result.report.events if event.subject == subject]
+
+
+@pytest.mark.parametrize("misled", [False, True])
+def test_a_large_models_solution_and_uniform_width_are_both_finished_and_the_better_wins(monkeypatch, misled):
+    monkeypatch.setattr(search_bits, "_SMALL_MACS", 0)
+    if misled:  # the branch that matters most seems to matter least
+        monkeypatch.setattr(search_space, "costs", lambda *_: np.array([9, 1, 0, 0.1, 0.01, 0, 9, 1, 0]))
+    result = compiled(branches(), **THREE)
+    assert weight_bits(result) == ([4, 4, 4] if misled else [2, 8, 4])
+    assert len(events(result, "finalist")) == 2 and not events(result, "trial")
+
+
+def test_a_mixed_choice_that_seems_a_little_worse_than_the_uniform_one_is_measured(monkeypatch):
+    monkeypatch.setattr(search_bits, "_SMALL_MACS", 0)
+    monkeypatch.setattr(search_space, "costs", lambda *_: np.array([1.3, 0.1, 0, 12, 1, 0, 6, 0.5, 0]))
+    assert weight_bits(compiled(branches(), **THREE)) == [2, 8, 4]
 
 
 def test_rules_stand():
