@@ -96,5 +96,5 @@ def test_a_collage_depends_on_its_own_draw_alone_and_keeps_the_range_of_each_col
     collage, original = Collage(images), images.clone()
     made = collage(images, images.flip(0), draws)
     assert torch.equal(images, original) and (made != images).flatten(1).any(1).float().mean() > 0.8
-    assert 0 <= (made - colours).min() and (made - colours).max() <= 1.001
+    assert (made - colours).min() >= 0 and (made - colours).max() <= 1.001
     assert torch.equal(collage(images[5:9], images.flip(0)[5:9], draws[5:9]), made[5:9])
