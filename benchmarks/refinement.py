@@ -26,13 +26,13 @@ WIDTHS = {"W4": {"weight_bits": 4}, "W2": {"weight_bits": 2}, "W4A4": {"weight_b
 # The name, the widths that it is run at, and the options: of the closed form, and of refinement if there is any.
 METHODS: list[tuple[str, str, dict[str, Any], dict[str, Any] | None]] = [
     ("closed form", "W4 W2 W4A4", {}, None),
-    ("closed form, Hessian search", "W4 W2", {"weight_search": "hessian"}, None),
-    ("closed form, Hessian search", "W4A4", {"activation_search": "hessian"}, None),
+    ("the start of `--effort max`", "W4 W2 W4A4", {"passes": {"refine": False}}, {}),
     ("default", "W4 W2 W4A4", {}, {}),
-    ('`rounding = "fixed"`', "W4 W2 W4A4", {}, {"rounding": "fixed"}),
-    ('`rounding = "soft"`', "W4 W2", {}, {"rounding": "soft"}),
+    ('`augment = "flip,shift"`', "W2 W4A4", {}, {"augment": "flip,shift"}),
+    ('`rounding = "fixed"`', "W2 W4A4", {}, {"rounding": "fixed"}),
+    ('`rounding = "straight"`', "W2 W4A4", {}, {"rounding": "straight"}),
+    ('`rounding = "soft"`', "W2 W4A4", {}, {"rounding": "soft"}),
     ('`rounding = "soft"`, `scope = "blocks"`', "W2", {}, {"rounding": "soft", "scope": "blocks"}),
-    ('`scope = "blocks"`', "W4 W2", {}, {"scope": "blocks"}),
     ('`weighting = "sample"`', "W2", {}, {"weighting": "sample"}),
     ('`weighting = "outputs"`', "W2", {}, {"weighting": "outputs"}),
     ('`activations = "gradual"`', "W4A4", {}, {"activations": "gradual"}),
@@ -51,7 +51,7 @@ def predict(model: Any, feeds: dict[str, np.ndarray]) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("widths", nargs="+", choices=list(WIDTHS))
-    parser.add_argument("--epochs", type=float, default=10)
+    parser.add_argument("--time-limit", type=float, default=45)
     parser.add_argument("--only", help="Run only the methods whose name holds this.", default="")
     arguments = parser.parse_args()
     reference = runpy.run_path(str(_REFERENCE))
@@ -67,7 +67,7 @@ def main() -> None:
             more = (
                 {}
                 if refinement is None
-                else {"effort": "max", "refinement": {"epochs": arguments.epochs, **refinement}}
+                else {"effort": "max", "time_limit": arguments.time_limit, "refinement": refinement}
             )
             began = time.process_time()
             result = qc.quantize(model, data, **WIDTHS[widths], **options, **more)

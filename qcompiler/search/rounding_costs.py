@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from qcompiler.fitting.layers import error_metric, input_power
-from qcompiler.ir.layers import Layer, weight_indices
+from qcompiler.ir.layers import Layer
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 Users = Sequence[tuple[Layer, Moments]]  # of one weight
 
 _ROWS = 48  # of a layer, which are rounded to stand for all
-# The refits of later layers take back part of an error: up to this much stays, and each of them nears that by a factor.
-_KEPT, _FADING = 0.4, 0.6
 _SMALL_WEIGHTS = 1 << 20  # for which more projections cost little
 
 
@@ -54,18 +52,7 @@ def rounding_costs(
         context.progress(context.log.stage, projection.batch, len(data.chunks(slopes.batch_size)))
         for each in rows.values():
             each.add(projection)
-    after = _layers_after(program) if config.effort != "fast" else {}
-    left = {key: _KEPT + (1 - _KEPT) * _FADING ** after.get(own[0][0].name, 0) for key, own in users.items()}
-    return {key: (each.costs() * left[key]).tolist() for key, each in rows.items()}
-
-
-def _layers_after(program: Program) -> dict[str, int]:
-    """By node of the main graph, the most layers on a way from it to an output."""
-    after: dict[str, int] = {}
-    for node in reversed(program.graph.nodes):
-        readers = (reader for output in node.outputs for reader in output.outputs)
-        after[node.name] = max((after.get(each.name, 0) + bool(weight_indices(each)) for each in readers), default=0)
-    return after
+    return {key: each.costs().tolist() for key, each in rows.items()}
 
 
 class _Rows:

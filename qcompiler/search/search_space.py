@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from qcompiler.errors import ModelError
 from qcompiler.fitting.choices import slots_of
+from qcompiler.ir.layers import weight_indices
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Choice, Slot
 from qcompiler.ir.program import Program
@@ -24,6 +25,7 @@ from qcompiler.targets.matching import choose, method_of
 Options = dict[str, tuple[Format, ...]]  # by quantizer, from the narrowest
 
 _GRADIENT_SAMPLES, _MEASURED_SAMPLES = 32, 16
+_STAYS, _FADING = 0.4, 0.6  # of an error that many layers follow; and of the rest, with each layer
 
 
 def open_slots(program: Program, context: Context) -> dict[str, Slot]:
@@ -61,7 +63,7 @@ def at_width(slot: Slot, bits: int) -> Format:
 
 def costs(program: Program, context: Context, offered: Mapping[str, Sequence[Format]], trials: Trials) -> Array:
     """Of every option, in order. They are worked out once, for any number of budgets."""
-    name = f"costs by {context.config.sensitivity!r}, with torch: {_has_torch()}"
+    name = f"costs on unseen samples by {context.config.sensitivity!r}, with torch: {_has_torch()}"
     known: dict[str, float] = context.cache.setdefault(name, trials.recall(name) or {})
     wanted = {key: [each for each in formats if each is not FLOAT] for key, formats in offered.items()}
     if new := {key: own for key, own in wanted.items() if any(repr((key, each)) not in known for each in own)}:
@@ -69,7 +71,21 @@ def costs(program: Program, context: Context, offered: Mapping[str, Sequence[For
             known.update(zip((repr((key, each)) for each in new[key]), values, strict=True))
         trials.keep(name, known)
     found = np.array([known.get(repr((key, each)), 0.0) for key, formats in offered.items() for each in formats])
+    only_weights = all(program.plan.slots[key].role == "weight" for key in offered)
+    if only_weights and trials.refits and context.config.sensitivity.method == "hessian":
+        found *= np.repeat(_left_by_refits(program, offered), list(map(len, offered.values())))
     return np.asarray(np.nan_to_num(found, nan=1e6, posinf=1e6).clip(0))
+
+
+def _left_by_refits(program: Program, weights: Iterable[str]) -> list[float]:
+    """The share of each weight's error that the refits of later layers do not take back."""
+    after: dict[str, int] = {}  # by node, the most layers on a way from it to an output
+    for node in reversed(program.graph.nodes):
+        readers = (reader for output in node.outputs for reader in output.outputs)
+        after[node.name] = max((after.get(each.name, 0) + bool(weight_indices(each)) for each in readers), default=0)
+    tensors = program.tensors()
+    depths = (min((after.get(node.name, 0) for node in tensors[name].outputs), default=0) for name in weights)
+    return [_STAYS + (1 - _STAYS) * _FADING**depth for depth in depths]
 
 
 def _has_torch() -> bool:
