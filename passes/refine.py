@@ -76,9 +76,9 @@ def _refine(program: Program, context: Job, world: World, checkpoint: Path | Non
     settings = _settled(program, context, world, data, checkpoint)
     if (distillation := _prepared(program, context, world, data, settings, left)) is None:
         return
-    saved = checkpoint and Checkpoint(
-        checkpoint, identity(program, data, settings, config.seed), data_of(context.samples)
-    )
+    saved = None
+    if checkpoint is not None:
+        saved = Checkpoint(checkpoint, identity(program, data, settings, config.seed), data_of(context.samples))
     student, optimizers, left = distillation.student, distillation.optimizers(), seconds_left()
     course = distillation.schedule(config.refinement.epochs or (_EPOCHS if left is None else _MOST_EPOCHS), left)
 

@@ -41,7 +41,7 @@ class Augmentation:
         return np.asarray(np.minimum(places, 2 * (size - 1) - places))
 
 
-def are_images(feeds: Mapping[str, Array]) -> bool:
+def are_images(feeds: Mapping[str, Array | Tensor]) -> bool:
     """Whether the feeds are one batch of images, with its channels first or last."""
     shapes = [array.shape for array in feeds.values()]
     if len(shapes) != 1 or len(shape := shapes[0]) != 4:

@@ -7,7 +7,7 @@ the input's covariance, and the one that pays.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,6 +47,11 @@ class Centring:
         """They step in this order."""
         optimizers[0].register_step_pre_hook(lambda *_: self.centre_gradients())
         optimizers[-1].register_step_post_hook(lambda *_: self._follow())
+
+    def centred(self, backward_passes: Iterable[None]) -> Iterator[None]:
+        for _ in backward_passes:
+            self.centre_gradients()
+            yield
 
     def centre_gradients(self) -> None:
         """Turn the gradients into those that hold where the biases follow."""

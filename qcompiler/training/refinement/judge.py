@@ -76,7 +76,7 @@ class _View:
         self.outputs, self._session, self._augmentation = session.outputs, session, augmentation
         self._draws = np.array([[*np.random.default_rng(number).random(2), (number + 1) % 2]]) if number else None
 
-    def run(self, feeds: Mapping[str, Array]) -> list[Any]:
+    def run(self, feeds: Mapping[str, Array]) -> Sequence[Any]:
         if self._draws is not None:
             ((name, images),) = feeds.items()
             moved = self._augmentation({name: as_tensor(images)}, self._draws.repeat(len(images), 0))

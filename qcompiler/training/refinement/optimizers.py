@@ -39,7 +39,7 @@ def optimizers_for(
         return [*_checked(settings.optimizers(groups)), *last]
     units, centring = student.units(teacher, feeds), Centring(student, teacher, feeds)
     if weights and settings.rounding == "descent":
-        last = [Descent(curvatures(weights, (centring.centre_gradients() for _ in probes)))]
+        last = [Descent(curvatures(weights, centring.centred(probes)))]
         del groups["integers"]
     adams = (
         ScaledAdam({each: units.get(each, each.new_ones(())) for each in own}, rates[kind])
