@@ -285,3 +285,17 @@ def test_a_checkpoint_never_replaces_the_output_or_the_data(net, tmp_path):
     for checkpoint in (tmp_path / "out.onnx", data):
         with pytest.raises(qc.OutputError, match="Choose another path"):
             refined(net, output=tmp_path / "out.onnx", data=data, checkpoint=checkpoint)
+
+
+def test_refines_blocks_of_weights_behind_a_table_with_rare_rows():
+    text = """g (int64[N,6] ids) => (float[N,6,8] y) {
+        e = Gather(table, ids) a = MatMul(e, v) r = Relu(a) y = MatMul(r, w)
+    }"""
+    net, random = model(text, table=(400, 128), v=(128, 64), w=(64, 8)), np.random.default_rng(0)
+    data, fresh = ({"ids": np.minimum(random.zipf(1.3, (count, 6)), 400) - 1} for count in (128, 512))
+    options = {"weight_bits": 4, "activation_bits": "float", "effort": "max", "refinement": {"epochs": 20}}
+    before, after = (
+        qc.quantize(net, data, **options, passes={**NEAREST["passes"], "refine": on}) for on in (False, True)
+    )
+    levels = [sqnr(run(net, fresh)[0], run(each.model, fresh)[0]) for each in (before, after)]
+    assert levels[1] > levels[0] + 1

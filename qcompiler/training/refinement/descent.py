@@ -65,5 +65,14 @@ def curvatures(weights: Iterable[LearnedIntegers], probes: Iterable[None]) -> di
         for weight, total in squares.items():
             if weight.levels.grad is not None:
                 total += weight.by_row(weight.levels.grad).nan_to_num(0, 0, 0).square()
-    rows = {weight: total.mean(1, keepdim=True).clamp(min=1e-30) for weight, total in squares.items()}
-    return {weight: rows[weight] / count * (total / rows[weight]).mean(0) for weight, total in squares.items()}
+    return {weight: _smoothed(weight, total / count) for weight, total in squares.items()}
+
+
+@torch.no_grad()
+def _smoothed(weight: LearnedIntegers, estimate: Tensor) -> Tensor:
+    """What no probe has reached, such as a rare token's row of a table, must not seem free to move."""
+    steps = weight.by_row(weight.spread(weight.scale(), weight.levels).expand_as(weight.levels))
+    steps = (steps / steps.abs().amax(1, keepdim=True)).square()  # they differ along a row that has blocks
+    rows = (estimate := estimate / steps).mean(1, keepdim=True)
+    smooth = rows * (estimate / rows).nanmean(0) * steps
+    return smooth.where(smooth > 0, math.inf)
