@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,8 +27,8 @@ class Projection:
 
 
 class Slopes(Hessians):
-    def projections(self, layers: Sequence[Layer], count: int) -> Iterator[Projection]:
-        """`count` for each batch, and none where no gradient arrives.
+    def projections(self, layers: Sequence[Layer], count: int, rank: int = 0, ranks: int = 1) -> Iterator[Projection]:
+        """`count` for every `ranks`-th batch, and none where no gradient arrives.
 
         Take the product of a change with each. The squares add up to the noise that it makes, over the outputs' signal.
         """
@@ -39,7 +40,8 @@ class Slopes(Hessians):
         for layer in layers:
             shift = partial(_shifted, offset=offsets[layer.name], axis=layer.axis)
             self._module.attach(layer.node.outputs[0].name, shift)
-        for index, batch in enumerate(self.data.batches(self.batch_size) if layers else ()):
+        batches = enumerate(self.data.batches(self.batch_size) if layers else ())
+        for index, batch in itertools.islice(batches, rank, None, ranks):
             with torch.inference_mode(False), torch.enable_grad():
                 signals = [y.flatten() * gain for y, gain in zip(self._signals(batch, ends), gains, strict=True)]
                 signal = torch.cat([torch.zeros(0, device=self._device), *signals])

@@ -9,17 +9,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from qcompiler.data import Dataset
+from qcompiler.distributed.ranks import Ranks
 from qcompiler.fitting.layers import error_metric, input_power
-from qcompiler.ir.layers import Layer
+from qcompiler.ir.layers import Layer, layers
 from qcompiler.ir.model import Array
 from qcompiler.ir.plan import Slot
 from qcompiler.ir.program import Program
 from qcompiler.ir.quantizer import Format, Quantizer
 from qcompiler.job.context import Context
+from qcompiler.job.job import Job
 from qcompiler.quantizers.rounding import regularized, round_with_feedback
 from qcompiler.quantizers.weights import fit_constant
 from qcompiler.runtime.statistics import Moments
@@ -40,55 +43,71 @@ def rounding_costs(
     options: Mapping[str, Sequence[Format]],
     samples: int,
 ) -> dict[str, list[float]]:
-    from qcompiler.interpreter.slopes import Slopes
-
     if not users:
         return {}
-    config, layers = context.config, [layer for own in users.values() for layer, _ in own]
-    data, count = context.reference.data.sample(samples), sum(layer.weight.values.size for layer in layers)
-    slopes = Slopes(program, data, config.seed, config.device, min(context.batch_size, 4))
     rows = {key: _Rows(own, program.plan.slots[key], options[key]) for key, own in users.items()}
-    for projection in slopes.projections(layers, 8 if count < _SMALL_WEIGHTS else 1):
-        context.progress(context.log.stage, projection.batch, len(data.chunks(slopes.batch_size)))
-        for each in rows.values():
-            each.add(projection)
-    return {key: each.costs().tolist() for key, each in rows.items()}
+    sums = context.crew.merged(context, _share, _added, program, context.reference.data.sample(samples), rows)
+    return {key: each.costs(sums[key]).tolist() for key, each in rows.items()}
+
+
+def _share(job: Job, ranks: Ranks, program: Program, data: Dataset, rows: Mapping[str, _Rows]) -> dict[str, _Sums]:
+    from qcompiler.interpreter.slopes import Slopes
+
+    named = {layer.name: layer for layer in layers(program)}
+    found = [named[name] for each in rows.values() for name in each.layers]
+    weights = sum(layer.weight.values.size for layer in found)
+    slopes = Slopes(program, data, job.config.seed, job.config.device, min(job.batch_size, 4))
+    sums = {key: each.nothing() for key, each in rows.items()}
+    for projection in slopes.projections(found, 8 if weights < _SMALL_WEIGHTS else 1, ranks.rank, ranks.size):
+        job.progress(job.log.stage, projection.batch, len(data.chunks(slopes.batch_size)))
+        sums = _added(sums, {key: each.along(projection, named[each.layers[0]]) for key, each in rows.items()})
+    return sums
+
+
+def _added(first: Mapping[str, _Sums], second: Mapping[str, _Sums]) -> dict[str, _Sums]:
+    return {key: _Sums(*map(np.add, own, second[key])) for key, own in first.items()}
+
+
+class _Sums(NamedTuple):
+    """Over projections."""
+
+    squares: Array  # by format, of what the rounded rows do to the outputs
+    steepness: Array  # by group and row, the squared slopes
 
 
 class _Rows:
-    """Some rows of a weight at each width, and what their errors have cost so far."""
+    """Some rows of a weight at each width. It holds no part of the graph, so it can be sent to other processes."""
 
     def __init__(self, users: Users, slot: Slot, formats: Sequence[Format]) -> None:
-        self._layer, moments = users[0]
-        matrix, power = self._layer.matrix, input_power(self._layer, moments)
-        self._means = {
-            layer.name: own.mean[:, None] for layer, own in users if layer.bias is not None and self._is_alike(layer)
-        }
-        count = min(matrix.shape[1], max(1, _ROWS // self._layer.groups))
+        first, moments = users[0]
+        matrix, power = first.matrix, input_power(first, moments)
+        self.layers, alike = [layer.name for layer, _ in users], [first, *first.siblings()]
+        self._means = {each.name: own.mean[:, None] for each, own in users if each.bias is not None and each in alike}
+        count = min(matrix.shape[1], max(1, _ROWS // first.groups))
         self._chosen = np.s_[:, np.arange(count) * matrix.shape[1] // count]
         rows = np.ascontiguousarray(matrix[self._chosen])
         stack = _Stack([_fitted(matrix, rows, power, format, slot) for format in formats], count)
-        self._errors = stack.errors(rows, self._layer, moments)
+        self._errors = stack.errors(rows, first, moments)
         free = [each.granularity == "channel" and not each.power_of_two for each in formats]
-        self._errors[:, free] = _without_gain(self._errors[:, free], rows, self._layer, moments)
+        self._errors[:, free] = _without_gain(self._errors[:, free], rows, first, moments)
         # A row's error goes nearly with its own size, which carries the cost of the rows that are rounded over to all.
         self._sizes = np.einsum("grd,grd,gd->gr", matrix, matrix, power)
-        self._squares, self._steepness = np.zeros(len(formats)), np.zeros(matrix.shape[:2])
 
-    def _is_alike(self, other: Layer) -> bool:
-        return other == self._layer or other in self._layer.siblings()
+    def nothing(self) -> _Sums:
+        return _Sums(np.zeros(self._errors.shape[1]), np.zeros(self._sizes.shape))
 
-    def add(self, projection: Projection) -> None:
-        slopes = self._layer.to_matrix(projection.weights[self._layer.weight.name])
+    def along(self, projection: Projection, layer: Layer) -> _Sums:
+        """`layer` is the first of `layers`."""
+        slopes = layer.to_matrix(projection.weights[layer.weight.name])
         for name, mean in self._means.items():
             slopes = slopes - projection.offsets[name].reshape(*slopes.shape[:2], 1) * mean
         products = np.einsum("gfrd,grd->gfr", self._errors, slopes[self._chosen])
-        self._squares += np.square(np.nan_to_num(products, posinf=0, neginf=0), dtype=np.float64).sum((0, 2))
-        self._steepness += np.nan_to_num(np.einsum("grd,grd->gr", slopes, slopes), posinf=0)
+        squares = np.square(np.nan_to_num(products, posinf=0, neginf=0), dtype=np.float64).sum((0, 2))
+        return _Sums(squares, np.nan_to_num(np.einsum("grd,grd->gr", slopes, slopes), posinf=0))
 
-    def costs(self) -> Array:
-        shares = self._sizes * self._steepness
-        return np.asarray(self._squares * shares.sum() / max(shares[self._chosen].sum(), 1e-300))
+    def costs(self, sums: _Sums) -> Array:
+        shares = self._sizes * sums.steepness
+        return np.asarray(sums.squares * shares.sum() / max(shares[self._chosen].sum(), 1e-300))
 
 
 def _without_gain(errors: Array, rows: Array, layer: Layer, moments: Moments) -> Array:
