@@ -30,7 +30,6 @@ METHODS: list[tuple[str, str, dict[str, Any], dict[str, Any] | None]] = [
     ("default", "W4 W2 W4A4", {}, {}),
     ('`augment = "flip,shift"`', "W2 W4A4", {}, {"augment": "flip,shift"}),
     ('`rounding = "fixed"`', "W2 W4A4", {}, {"rounding": "fixed"}),
-    ('`rounding = "straight"`', "W2 W4A4", {}, {"rounding": "straight"}),
     ('`rounding = "soft"`', "W2 W4A4", {}, {"rounding": "soft"}),
     ('`rounding = "soft"`, `scope = "blocks"`', "W2", {}, {"rounding": "soft", "scope": "blocks"}),
     ('`weighting = "sample"`', "W2", {}, {"weighting": "sample"}),

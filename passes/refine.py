@@ -16,7 +16,6 @@ from qcompiler.job.context import Context, Pass
 from qcompiler.job.job import Job
 from qcompiler.job.refining import checkpoint_of
 from qcompiler.measure.errors import decibels
-from qcompiler.training_options import Refinement
 
 if TYPE_CHECKING:
     from qcompiler.distributed.devices import World
@@ -73,12 +72,13 @@ def _refine(program: Program, context: Job, world: World, checkpoint: Path | Non
         context.log.warn(f"The time limit left no time to refine, {_KEPT}. Raise --time-limit.", "short_training")
         return
     data = context.samples.training or context.samples.fitting
-    settings = _settled(program, context, world, data, checkpoint)
-    if (distillation := _prepared(program, context, world, data, settings, left)) is None:
+    descends = _descends(program, context, world, data, checkpoint)
+    if (distillation := _prepared(program, context, world, data, descends, left)) is None:
         return
     saved = None
     if checkpoint is not None:
-        saved = Checkpoint(checkpoint, identity(program, data, settings, config.seed), data_of(context.samples))
+        job = identity(program, data, config.refinement, config.seed, descends)
+        saved = Checkpoint(checkpoint, job, data_of(context.samples))
     student, optimizers, left = distillation.student, distillation.optimizers(), seconds_left()
     course = distillation.schedule(config.refinement.epochs or (_EPOCHS if left is None else _MOST_EPOCHS), left)
 
@@ -107,28 +107,31 @@ def _refine(program: Program, context: Job, world: World, checkpoint: Path | Non
     _record(context, standing, before, kept, samples)
 
 
-def _settled(program: Program, context: Job, world: World, data: Dataset, checkpoint: Path | None) -> Refinement:
-    """With a rounding in place of "auto". A run that was begun where that meant "straight" goes on so."""
+def _descends(program: Program, context: Job, world: World, data: Dataset, checkpoint: Path | None) -> bool:
+    """Whether integers move one at a time. That takes the curvature of our own loss over the whole network.
+
+    A checkpoint from a release in which they always drifted goes on so.
+    """
     from qcompiler.training.checkpoint import job_in
     from qcompiler.training.refinement.distillation import identity
 
     settings = context.config.refinement
-    if settings.rounding != "auto":
-        return settings
-    straight, descent = (settings.model_copy(update={"rounding": each}) for each in ("straight", "descent"))
+    users_own = settings.loss is not None or settings.optimizers is not None
+    if settings.rounding != "straight" or settings.scope != "network" or users_own:
+        return False
     begun = world.ask_leader(lambda: checkpoint and job_in(checkpoint))
-    goes_on = begun and begun == identity(program, data, straight, context.config.seed)
-    return descent if settings.can_descend and not goes_on else straight
+    return not begun or begun != identity(program, data, settings, context.config.seed, descends=False)
 
 
 def _prepared(
-    program: Program, context: Job, world: World, data: Dataset, settings: Refinement, seconds: float | None
+    program: Program, context: Job, world: World, data: Dataset, descends: bool, seconds: float | None
 ) -> Distillation | None:
     from qcompiler.training.refinement.distillation import Distillation
 
+    settings = context.config.refinement
     most_at_once = 1 if context.batch_size == 1 else settings.batch_size or context.batch_size
     try:
-        distillation = Distillation(program, data, settings, context.config.seed, world, most_at_once)
+        distillation = Distillation(program, data, settings, context.config.seed, world, most_at_once, descends)
         if not distillation.can_learn:
             context.log.warn(f"No integer, scale or bias is free to learn from the outputs, {_KEPT}.")
             return None

@@ -36,7 +36,7 @@ Augment = Annotated[tuple[str, ...] | None, PlainValidator(_augmentation)]  # No
 class Refinement(Document):
     """How `effort = "max"` refines a model by gradient descent."""
 
-    rounding: Annotated[Literal["auto", "descent", "soft", "straight", "fixed"], Word] = "auto"
+    rounding: Annotated[Literal["soft", "straight", "fixed"], Word] = "straight"
     max_steps: int = Field(default=1, ge=1, le=2**16)
     scope: Annotated[Literal["network", "blocks"], Word] = "network"
     weighting: Annotated[Literal["channel", "layer", "sample", "outputs"], Word] = "channel"
@@ -59,13 +59,7 @@ class Refinement(Document):
             raise ValueError('weighting = "outputs" needs scope = "network": a block does not reach them')
         if self.rounding == "fixed" and self.max_steps != 1:
             raise ValueError('max_steps has no effect with rounding = "fixed"')
-        if self.rounding == "descent" and not self.can_descend:
-            raise ValueError('rounding = "descent" needs scope = "network", and no `loss` or `optimizers` of your own')
         return self
-
-    @property
-    def can_descend(self) -> bool:
-        return self.scope == "network" and self.loss is None and self.optimizers is None
 
     @property
     def is_default(self) -> bool:

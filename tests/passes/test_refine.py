@@ -75,7 +75,6 @@ def start(net):
     "options",
     [
         {},
-        {"rounding": "straight"},
         {"rounding": "soft"},
         {"rounding": "fixed"},
         {"rounding": "soft", "scope": "blocks", "epochs": 2},
@@ -194,8 +193,6 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(net, tmp_path, monkeypatch, s
 def test_a_run_that_an_earlier_release_began_goes_on_by_its_method(net, start, tmp_path):
     path = shutil.copy(Path(__file__).parents[1] / "fixtures" / "retraining" / "refinement_v1.checkpoint", tmp_path)
     options = {**NEAREST, "passes": {**NEAREST["passes"], "balance_channels": False}}
-    with pytest.raises(qc.ConfigError, match="another model, data or settings"):
-        refined(net, options, checkpoint=path, rounding="descent")
     result = refined(net, options, checkpoint=path)
     assert any("went on from step 19" in note for note in result.report.notes)
     assert quality(net, result) > quality(net, start_of(net, options)) + 1
@@ -264,7 +261,6 @@ def test_without_torch_it_says_so_before_reading_anything(monkeypatch):
     [
         ({"effort": "standard", "passes": {"refine": True}}, 'effort = "max" only'),
         ({"refinement": {"scope": "blocks", "weighting": "outputs"}}, "does not reach them"),
-        ({"refinement": {"scope": "blocks", "rounding": "descent"}}, 'needs scope = "network"'),
         ({"refinement": {"loss": lambda got, wanted: 1.0}}, "one number"),
         ({"refinement": {"optimizers": lambda groups: None}}, "torch optimizer"),
         ({"device": "cuda:99"}, "GPU"),

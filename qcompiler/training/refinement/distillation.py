@@ -40,16 +40,23 @@ _HESSIAN_SHARE, _HESSIAN_COST = 0.15, 6.0  # of the time; and of one sample, in 
 
 class Distillation:
     def __init__(
-        self, program: Program, data: Dataset, settings: Refinement, seed: int, world: World, most_at_once: int
+        self,
+        program: Program,
+        data: Dataset,
+        settings: Refinement,
+        seed: int,
+        world: World,
+        most_at_once: int,
+        descends: bool,
     ) -> None:
-        """The rounding of the `settings` is not "auto"."""
-        self.settings, self.world = settings, world
+        """Where it `descends`, integers move one at a time. Otherwise they drift, each by its own gradient."""
+        self.settings, self.world, self._descends = settings, world, descends
         self._data, self._seed, self._most_at_once = data, seed, most_at_once
         max_steps = 0 if settings.rounding == "fixed" else settings.max_steps
         self.student = Student(program, settings.scales, max_steps, world.device)
         self.teacher = Interpreter(serialize.write(program).to_proto()).requires_grad_(False).to(world.device)
         self._example = next(data.sample(8).batches(min(8, most_at_once)))
-        self.lessons = Lessons(data, settings, seed, world, most_at_once)
+        self.lessons = Lessons(data, settings, seed, world, most_at_once, descends)
         self._easing = Easing(self.student.module, settings.activations, seed)
         self._ends = tail_of(program).ends
         names, self._reached = [end.tensor for end in self._ends], reached_by_weights(program)
@@ -83,15 +90,14 @@ class Distillation:
             self._distance.weigh(hessians, self.student.program, self._inner, self.settings.weighting)
 
     def schedule(self, epochs: float, seconds: float | None) -> Course:
-        stages = stages_for(bool(self.student.learned.integers), len(self._blocks), self.settings.rounding != "descent")
+        stages = stages_for(bool(self.student.learned.integers), len(self._blocks), not self._descends)
         self.course = Course(stages, math.ceil(epochs * self.lessons.per_epoch), seconds)
         return self.course
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         feeds = on_device(self._example.feeds, self.world.device)
-        return optimizers_for(
-            self.student, self.teacher, feeds, self.settings, lambda: self.course.progress, self._probes()
-        )
+        probes = self._probes() if self._descends else None
+        return optimizers_for(self.student, self.teacher, feeds, self.settings, lambda: self.course.progress, probes)
 
     def _probes(self) -> Iterator[None]:
         """Each leaves the gradients of a random projection of one step's samples, the same in all processes."""
@@ -164,9 +170,10 @@ class Distillation:
         return max(steps, 1)
 
 
-def identity(program: Program, data: Dataset, settings: Refinement, seed: int) -> str:
+def identity(program: Program, data: Dataset, settings: Refinement, seed: int, descends: bool) -> str:
     """Of a checkpoint. A run may go on with another length, but with nothing else changed."""
     left_out = ("epochs", "checkpoint", "data", "callback")
     own = {key: getattr(item, "__qualname__", type(item)) if callable(item) else item for key, item in settings}
+    own |= {"descends": True} if descends else {}
     slots = [(s.tensor, s.format, s.bounds, s.fixed, s.tie) for s in program.plan.slots.values()]
     return job_of(own | dict.fromkeys(left_out) | {"seed": seed, "slots": slots}, [serialize.write(program)], data)

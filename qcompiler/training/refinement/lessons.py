@@ -19,9 +19,11 @@ _EXAMPLES = 32
 
 
 class Lessons:
-    def __init__(self, data: Dataset, settings: Refinement, seed: int, world: World, most_at_once: int) -> None:
+    def __init__(
+        self, data: Dataset, settings: Refinement, seed: int, world: World, most_at_once: int, descends: bool
+    ) -> None:
         examples = on_device(next(data.sample(_EXAMPLES).batches(_EXAMPLES)).feeds, world.device)
-        self.size = settings.batch_size or (_DESCENT_BATCH if settings.rounding == "descent" else _BATCH) * world.size
+        self.size = settings.batch_size or (_DESCENT_BATCH if descends else _BATCH) * world.size
         self._batches, self._others = (Batches(data, self.size, own, world, most_at_once) for own in (seed, seed + 1))
         self._augmentation = augmentation_for(settings.augment, examples)
         self._collage = Collage(*examples.values()) if are_images(examples) and settings.augment is None else None

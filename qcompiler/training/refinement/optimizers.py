@@ -29,16 +29,16 @@ def optimizers_for(
     feeds: Mapping[str, Tensor],
     settings: Refinement,
     progress: Callable[[], float],
-    probes: Iterator[None],
+    probes: Iterator[None] | None,
 ) -> list[Optimizer]:
-    """In the order in which they step. `probes` are as `curvatures` takes them, and are drawn only for descent."""
+    """In the order in which they step. With `probes`, as `curvatures` takes them, integers move by `Descent`."""
     groups, rates = student.learned.groups(), _rates(student, settings.learning_rate)
     weights = [student.weights[name] for name in student.learned.integers]
     last: list[Optimizer] = [Regularizer(weights, rates["integers"], progress)] if weights else []
     if settings.optimizers is not None:
         return [*_checked(settings.optimizers(groups)), *last]
     units, centring = student.units(teacher, feeds), Centring(student, teacher, feeds)
-    if weights and settings.rounding == "descent":
+    if weights and probes is not None:
         last = [Descent(curvatures(weights, centring.centred(probes)))]
         del groups["integers"]
     adams = (
