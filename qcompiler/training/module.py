@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qcompiler.errors import ConfigError, brief, suggestion
+from qcompiler.errors import ConfigError, suggestion
 from qcompiler.interpreter.interpreter import Input, Interpreter
-from qcompiler.ir import composites, ops, serialize
+from qcompiler.ir import ops, serialize
 from qcompiler.ir import program as ir
 from qcompiler.ir.layers import layers, slot_seen, weight_indices
 from qcompiler.ir.model import Array, Model
@@ -27,6 +25,7 @@ from qcompiler.ir.quantizer import Format
 from qcompiler.quantizers.grids import within
 from qcompiler.targets.conformance import formats_on_offer
 from qcompiler.targets.schema import Target
+from qcompiler.training import grid_settings
 from qcompiler.training.candidates import Candidates, activation_grid, alternatives, weight_grid
 from qcompiler.training.quantizers import (
     ROLES,
@@ -38,9 +37,7 @@ from qcompiler.training.quantizers import (
     known_method,
     make_quantizer,
 )
-
-SETTINGS_VERSION = 1
-_CELL = 0.49  # of a step, to each side of a grid point
+from qcompiler.training.settling import settled
 
 
 class QuantizedModule(Interpreter):
@@ -61,7 +58,7 @@ class QuantizedModule(Interpreter):
         """`program` is left as it was. Its constants may be off their grids; the integers of its plan are kept."""
         asked = {"weights": weight_training, "activations": activation_training}
         methods = {role: known_method(role, method) for role, method in asked.items()}
-        given, program = program, _settled(program)
+        given, program = program, settled(program)
         model = serialize.write(program)
         super().__init__(model.to_proto())
         self.skeleton, self.plan, self.target = Model(model.proto), program.plan, target  # with no large tensors
@@ -257,12 +254,11 @@ class QuantizedModule(Interpreter):
 
     def get_extra_state(self) -> Tensor:
         """The quantizers' settings, as the bytes of a JSON object: safetensors holds nothing but tensors."""
-        table = {"format_version": SETTINGS_VERSION, "quantizers": {key: self._settings(key) for key in self._grids()}}
-        return torch.frombuffer(bytearray(json.dumps(table, sort_keys=True).encode()), dtype=torch.uint8)
+        return grid_settings.packed({key: self._settings(key) for key in self._grids()})
 
     def set_extra_state(self, state: Tensor) -> None:
         """Remake the quantizers whose settings differ. Their tensors are loaded after this."""
-        saved = _read_settings(state)
+        saved = grid_settings.unpacked(state)
         if saved.keys() != set(self._grids()):
             odd = sorted(saved.keys() ^ set(self._grids()))
             raise ConfigError(f"the checkpoint is of another model: only one of the two quantizes '{odd[0]}'.")
@@ -278,38 +274,14 @@ class QuantizedModule(Interpreter):
 
     def _settings(self, key: str) -> dict[str, Any]:
         if not isinstance(own := self._trainable(key), Switchable):
-            return self._grid_settings(key, own.start)
-        first, *others = (self._grid_settings(key, own.at(bits).start) for bits in own.widths)
+            return grid_settings.of(own.start, self._methods.get(key))
+        first, *others = (grid_settings.of(own.at(bits).start, self._methods.get(key)) for bits in own.widths)
         return {**first, "candidates": others}
 
-    def _grid_settings(self, key: str, start: Start) -> dict[str, Any]:
-        grid = {name: int(getattr(start.quantizer, name)) for name in ("low", "high", "signed")}
-        largest = None if math.isinf(start.largest_scale) else start.largest_scale
-        table = None if start.quantizer.table is None else start.quantizer.table.tolist()
-        zero_point = start.quantizer.zero_point
-        return {
-            "method": self._methods.get(key),
-            "format": dataclasses.asdict(start.format),
-            "largest_scale": largest,
-            "table": table,
-            "zero_point_moves": bool(((zero_point > grid["low"]) & (zero_point < grid["high"])).any()),
-            **grid,
-        }
-
     def _remade(self, key: str, settings: Mapping[str, Any]) -> TrainableQuantizer:
-        made = [self._remade_grid(key, each) for each in (settings, *settings.get("candidates", ()))]
+        start = self._trainable(key).start
+        made = [grid_settings.remade(key, start, each) for each in (settings, *settings.get("candidates", ()))]
         return made[0] if len(made) == 1 else Switchable(made)
-
-    def _remade_grid(self, key: str, settings: Mapping[str, Any]) -> TrainableQuantizer:
-        start, low, high = self._trainable(key).start, settings["low"], settings["high"]
-        format, table = Format(**settings["format"]), settings["table"]
-        if (format.granularity, format.block_size) != (start.format.granularity, start.format.block_size):
-            raise ConfigError(f"the checkpoint is of another model: it has '{key}' as {format}, not {start.format}.")
-        zero_point = np.full_like(start.quantizer.zero_point, low + settings["zero_point_moves"])  # until it is loaded
-        quantizer = replace(start.quantizer, low=low, high=high, signed=bool(settings["signed"]), zero_point=zero_point)
-        quantizer = replace(quantizer, table=None if table is None else np.array(table))
-        start = replace(start, format=format, quantizer=quantizer, largest_scale=settings["largest_scale"] or math.inf)
-        return make_quantizer(start, settings["method"] or "ste")
 
 
 class _Use(nn.Module):
@@ -322,52 +294,6 @@ class _Use(nn.Module):
     def forward(self, x: Tensor) -> Any:
         quantizers, key = self._place
         return quantizers[key](x) if self.on else x
-
-
-def _read_settings(state: Tensor) -> dict[str, dict[str, Any]]:
-    try:
-        table = json.loads(bytes(state.cpu().to(torch.uint8).tolist()))
-        if (found := table["format_version"]) > SETTINGS_VERSION:
-            raise ConfigError(
-                f"the checkpoint has format {found}; this qcompiler reads {SETTINGS_VERSION}. Upgrade it."
-            )
-        return dict(table["quantizers"])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(f"the checkpoint's quantizer settings are damaged ({brief(error)}).") from error
-
-
-def _settled(program: Program) -> Program:
-    """A copy with composite ops spelled out, biases corrected, and each constant where it rounds to its integers."""
-    program = serialize.copy(program)
-    parts, tensors, plan = composites.lower(program), program.tensors(), program.plan
-    for correction in plan.corrections.values():
-        if correction.cause in plan.slots:
-            tensors[correction.bias].values = tensors[correction.bias].values + correction.shift.astype(np.float32)
-    plan.corrections = {}
-    for slot in plan.slots.values():
-        if slot.readers is not None:
-            slot.readers |= {part for part, whole in parts.items() if whole in slot.readers}
-        if slot.quantizer is None and not slot.dynamic:
-            raise ConfigError(f"'{slot.tensor}' has no quantizer yet: the pipeline must fit ranges before it trains.")
-        if slot.role == "bias" and slot.quantizer is not None and slot.integers is None:
-            slot.integers = slot.quantizer.quantize(tensors[slot.tensor].values)  # in float64, which torch does not use
-            tensors[slot.tensor].values = slot.quantizer.dequantize(slot.integers)
-        elif slot.integers is not None and slot.role != "bias":
-            tensors[slot.tensor].values = _within_cells(tensors[slot.tensor].values, slot)
-    return program
-
-
-def _within_cells(values: Array, slot: Slot) -> Array:
-    """The values nearest to `values` that round to the slot's integers."""
-    quantizer, integers = slot.quantizer, slot.integers
-    assert quantizer is not None and integers is not None
-    centres = quantizer.dequantize(integers)
-    reach = np.abs(quantizer.spread(quantizer.scale, values.shape)) * np.float32(_CELL)
-    for fallback in (np.clip(values, centres - reach, centres + reach), centres):
-        if (right := quantizer.quantize(values) == integers).all():
-            break
-        values = np.where(right, values, fallback)
-    return values
 
 
 def _places(program: Program, slot: Slot, tensor: ir.Tensor) -> list[str | Input]:
